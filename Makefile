@@ -41,8 +41,9 @@ requirements:
 .venv/installed: requirements.txt pyproject.toml .python-version
 	@test -n "$(PYTHON)" || { echo "Python $(VERSION) is needed: make PYTHON=PATH" >&2; exit 1; }
 	$(PYTHON) -m venv --clear .venv
-	$(BIN)/pip install --quiet --no-compile -r requirements.txt
+	$(BIN)/pip install --quiet -r requirements.txt
 	$(BIN)/pip install --quiet --no-deps --editable .
+	$(BIN)/python -m compileall -q tsr_jax
 	touch $@
 
 .venv-peers/bin/python: benchmarks/peers/requirements.txt

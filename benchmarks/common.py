@@ -8,8 +8,6 @@ import subprocess
 import time
 from pathlib import Path
 
-from tsr_jax import runtime
-
 ROOT = Path(__file__).parents[1]
 WORK_DIRECTORY = ROOT / "runs" / "bench"
 RESULTS_DIRECTORY = Path(__file__).with_name("results")
@@ -19,9 +17,14 @@ PEER_PYTHON = os.environ.get("PEER_PYTHON", str(ROOT / ".venv-peers/bin/python")
 _MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**30), "MALLOC_ARENA_MAX": "1"}
 
 
+def _read_cpu_info():
+    path = Path("/proc/cpuinfo")
+    return path.read_text() if path.exists() else ""
+
+
 def has_bfloat16():
     """Without hardware support it is emulated, and many times slower in every library."""
-    return runtime.get_compute_dtype("auto") == "bfloat16"
+    return "avx512_bf16" in _read_cpu_info()
 
 
 def time_command(*command, env=None):
@@ -42,8 +45,7 @@ def run_peer(script, **job):
 
 
 def describe_cpu():
-    info_path = Path("/proc/cpuinfo")
-    name = re.search(r"model name\s*: (.*)", info_path.read_text()) if info_path.exists() else None
+    name = re.search(r"model name\s*: (.*)", _read_cpu_info())
     cpu = name[1] if name else platform.processor()
     support = "with" if has_bfloat16() else "without"
     return f"{os.process_cpu_count()} cores of {cpu}, {support} bfloat16"

@@ -9,7 +9,6 @@ import os
 import sys
 import warnings
 from collections.abc import Iterator
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -23,8 +22,6 @@ logger = logging.getLogger(__name__)
 _CPU_COMPILE_OPTIONS = {
     # This pass drops optimization barriers before fusion. See `apply_optimization_barrier`.
     "xla_disable_hlo_passes": "cse_barrier_expander",
-    # The memory-optimized scheduler frees buffers sooner, so more of a step stays in the cache.
-    "xla_cpu_enable_concurrency_optimized_scheduler": False,
     # Level 2 compiles 1.5 times as long, and its code is no faster.
     "xla_backend_optimization_level": 1,
 }
@@ -75,14 +72,12 @@ def get_compile_options(*, runs_once: bool = False) -> dict[str, object]:
 
 
 def get_compute_dtype(precision: str) -> DTypeLike:
-    """Resolves "auto" to bfloat16 where the hardware multiplies it natively."""
+    """Resolves "auto" to bfloat16 on an accelerator that multiplies it natively."""
     if precision != "auto":
         return jnp.dtype(precision)
-    device = jax.local_devices()[0]
-    if device.platform == "cpu":
-        is_native = sys.platform == "linux" and "avx512_bf16" in Path("/proc/cpuinfo").read_text()
-    else:  # NVIDIA has it from compute capability 8 on. Other vendors' values are not numbers.
-        is_native = str(getattr(device, "compute_capability", "8"))[:2] not in ("5.", "6.", "7.")
+    # NVIDIA has it from compute capability 8 on. Other vendors' values are not numbers.
+    capability = str(getattr(jax.local_devices()[0], "compute_capability", "8"))
+    is_native = is_accelerator() and capability[:2] not in ("5.", "6.", "7.")
     return jnp.dtype("bfloat16" if is_native else "float32")
 
 

@@ -1,28 +1,31 @@
 """Convolution and pooling for CPUs, on (channels, height, width, batch) arrays.
 
-XLA's CPU convolution runs at a fraction of the speed of its matmul, and the gradient of its
-pooling is slower still. With the batch as the last axis, a shifted copy of a feature map is a
-few long contiguous ranges, so a convolution becomes cheap copies around one matmul.
+XLA's CPU convolution runs at a fraction of the core's speed, and the gradient of its pooling is
+slower still. With the batch as the last axis, a SIMD vector holds one pixel of several examples,
+so the kernels compute as if on scalars, and never shuffle.
 """
 
 import functools
-import itertools
-import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.typing import DTypeLike
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, Float
 
+from tsr_jax.models.kernels import LANES, PANEL, POINTS
+
 FeatureMaps = Float[Array, "channels height width batch"]
-Kernel = Float[Array, "height width inputs outputs"]
-Offsets = list[tuple[int, int]]
+Kernel = Float[Array, "size size inputs outputs"]
 Size = tuple[int, ...]  # Height and width.
 
+MIN_BATCH_SIZE = LANES // 2  # A smaller batch would leave most of a vector empty.
+
+_MIN_WINOGRAD_CHANNELS = 8
 _barrier = lax.optimization_barrier
-_matmul = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 
 
 def space_to_depth(x: FeatureMaps, tile: Size) -> FeatureMaps:
@@ -38,141 +41,150 @@ def depth_to_space(x: FeatureMaps, tile: Size) -> FeatureMaps:
     return x.reshape(-1, height * tile[0], width * tile[1], batch)
 
 
-def convolve(x: FeatureMaps, kernel: Kernel, padding: int, dtype: DTypeLike) -> FeatureMaps:
-    """A square kernel at stride 1. The matmul's operands are `dtype`, and the result float32."""
-    tile = _choose_tile(x.shape[1:3], kernel.shape, padding)
-    if tile == (1, 1):
-        return _convolve_by_matmul(x, kernel, padding, dtype)
-    x, kernel = space_to_depth(x, tile), _barrier(_tile_kernel(kernel, tile))
-    return depth_to_space(_convolve_by_matmul(x, kernel, 0, dtype), tile)
+def convolve(x: FeatureMaps, kernel: Kernel, padding: int) -> FeatureMaps:
+    """A square kernel at stride 1, in float32, with `padding` zeros on every side."""
+    if len(kernel) == 1 and not padding:
+        y = kernel[0, 0].T @ _barrier(x).reshape(len(x), -1)
+        return _barrier(y.reshape(-1, *x.shape[1:]))
+    return _convolve.bind(x, kernel, padding=padding)
 
 
-def _choose_tile(size: Size, kernel_shape: tuple[int, ...], padding: int) -> Size:
-    """Few output channels cannot fill a matmul, so a tile of output pixels is computed at once."""
-    kernel_size, _, _, outputs = kernel_shape
-    for tile in [(4, 2), (2, 2)]:
-        is_aligned = all(
-            length % n == (kernel_size - 1) % n == 0 for length, n in zip(size, tile, strict=True)
-        )
-        if is_aligned and not padding and kernel_size > 1 and math.prod(tile) * outputs <= 64:
-            return tile
-    return 1, 1
+def _get_output_shape(x: Size, kernel: Size, padding: int) -> Size:
+    return kernel[3], *(length + 2 * padding - kernel[0] + 1 for length in x[1:3]), x[3]
 
 
-def _tile_kernel(kernel: Kernel, tile: Size) -> Kernel:
-    """The equivalent kernel between the space-to-depth input and output."""
-
-    def get_selector(n: int) -> np.ndarray:
-        """[block, input pixel, output pixel, tap] is 1 where that tap connects the two pixels."""
-        block, source, target, tap = np.ogrid[: (len(kernel) - 1) // n + 1, :n, :n, : len(kernel)]
-        return (block * n + source - target == tap).astype(np.float32)
-
-    tiled = jnp.einsum("asth,buvw,hwio->absuitvo", *map(get_selector, tile), kernel)
-    return tiled.reshape(*tiled.shape[:2], tile[0] * tile[1] * kernel.shape[2], -1)
+def _get_kernel_shape(x: Size, y: Size, padding: int) -> Size:
+    size = x[1] + 2 * padding - y[1] + 1
+    return size, size, x[0], y[0]
 
 
-def _plan_offsets(kernel_shape: tuple[int, ...], padding: int) -> tuple[Offsets, Offsets]:
-    """Divides the kernel's taps into offsets of the input and offsets of the matmul's result.
-
-    Three column offsets before the matmul and three row offsets after it move less memory than
-    nine before it, unless the input has far fewer channels than the output.
-    """
-    height, width, inputs, outputs = kernel_shape
-    rows, columns = range(-padding, height - padding), range(-padding, width - padding)
-    if height == width == 2 * padding + 1 and outputs <= 2 * inputs:
-        return [(0, column) for column in columns], [(row, 0) for row in rows]
-    return list(itertools.product(rows, columns)), [(0, 0)]
+def _uses_winograd(kernel_shape: Size, y_shape: Size) -> bool:
+    """Many channels must repay its transforms, and many pixels its tiles."""
+    size, _, inputs, outputs = kernel_shape
+    return size == 3 and min(inputs, outputs) >= _MIN_WINOGRAD_CHANNELS and min(y_shape[1:3]) > 2
 
 
-def _slice_padded(x: FeatureMaps, top: int, left: int, size: Size) -> FeatureMaps:
-    """The window of `size` at (top, left), with zeros outside `x`."""
-    rows = (-top, top + size[0] - x.shape[1], 0)
-    columns = (-left, left + size[1] - x.shape[2], 0)
-    return lax.pad(x, np.zeros((), x.dtype), [(0, 0, 0), rows, columns, (0, 0, 0)])
+def _round_up(count: int, multiple: int) -> int:
+    return count + -count % multiple
 
 
-def _stack_shifted(x: FeatureMaps, offsets: Offsets, size: Size, dtype: DTypeLike) -> Array:
-    """im2col: a matrix with one shifted copy of `x` for each offset."""
-    x = _barrier(x.astype(dtype))
-    copies = jnp.concatenate([_slice_padded(x, top, left, size) for top, left in offsets])
-    return copies.reshape(len(copies), -1)
+def _pad_axes(x: Array, *multiples: int) -> Array:
+    """Extends the last axes with zeros, each to a multiple of its number."""
+    multiples = (1,) * (x.ndim - len(multiples)) + multiples
+    padding = [(0, -length % n, 0) for length, n in zip(x.shape, multiples, strict=True)]
+    return lax.pad(x, np.float32(0), padding)
 
 
-def _sum_shifted(copies: Array, offsets: Offsets, size: Size) -> FeatureMaps:
-    """col2im: the transpose of `_stack_shifted`."""
-    terms = [_slice_padded(copies[i], -top, -left, size) for i, (top, left) in enumerate(offsets)]
-    return _barrier(functools.reduce(jnp.add, terms))
+def _call_kernel(name: str, a: Array, b: Array, shape: Size, vectors_per_point: int = 0) -> Array:
+    from tsr_jax.models.kernels import loader
+
+    # With an odd number of cache lines each, the points fall into different cache sets.
+    scratch_shape = POINTS + 1, 1, vectors_per_point | 1, LANES
+    results = [jax.ShapeDtypeStruct(s, jnp.float32) for s in (shape, scratch_shape)]
+    return jax.ffi.ffi_call(loader.register_kernel(name), results)(a, b)[0]
 
 
-def _negate_offsets(offsets: Offsets) -> Offsets:
-    return [(-top, -left) for top, left in offsets]
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
-def _convolve_by_matmul(
-    x: FeatureMaps, kernel: Kernel, padding: int, dtype: DTypeLike
-) -> FeatureMaps:
-    return _convolve_forward(x, kernel, padding, dtype)[0]
-
-
-def _convolve_forward(
-    x: FeatureMaps, kernel: Kernel, padding: int, dtype: DTypeLike
-) -> tuple[FeatureMaps, tuple]:
-    input_offsets, output_offsets = _plan_offsets(kernel.shape, padding)
-    size = tuple(x.shape[1 + axis] + 2 * padding - kernel.shape[axis] + 1 for axis in (0, 1))
-    patches = _stack_shifted(x, input_offsets, size, dtype)
-    weights = kernel.astype(dtype).reshape(len(output_offsets), len(patches), -1)
-    y = _matmul("oi,im->om", weights.transpose(0, 2, 1).reshape(-1, len(patches)), patches)
-    y = y.reshape(len(output_offsets), -1, *size, x.shape[-1])
-    return _sum_shifted(y, _negate_offsets(output_offsets), size), (patches, kernel)
-
-
-def _convolve_backward(
-    padding: int, dtype: DTypeLike, residuals: tuple, dy: FeatureMaps
-) -> tuple[FeatureMaps, Kernel]:
-    # A custom rule, so that the copies are made in `dtype` and the sums in float32.
-    patches, kernel = residuals
-    input_offsets, output_offsets = _plan_offsets(kernel.shape, padding)
-    dy_copies = _stack_shifted(dy, _negate_offsets(output_offsets), dy.shape[1:3], dtype)
-    # The matmul repacks its right operand, so that should be the smaller one.
-    if len(patches) > len(dy_copies):
-        dkernel = _barrier(_matmul("im,om->io", patches, dy_copies)).T
+def _run_convolution(x: FeatureMaps, kernel: Kernel, *, padding: int) -> FeatureMaps:
+    batch_size, x = x.shape[3], _pad_axes(x, LANES)
+    y_shape = _get_output_shape(x.shape, kernel.shape, padding)
+    if _uses_winograd(kernel.shape, y_shape):
+        kernel = _pad_axes(kernel.swapaxes(2, 3), PANEL, LANES // 2)  # Whole vectors for a tap.
+        vector_count = kernel[0, 0].size // LANES + max(kernel.shape[2:])
+        y = _call_kernel("winograd.convolve", x, kernel, y_shape, vector_count)
     else:
-        dkernel = _matmul("om,im->oi", dy_copies, patches)
-    dkernel = dkernel.reshape(len(output_offsets), -1, len(patches)).transpose(0, 2, 1)
-    weights = kernel.astype(dtype).reshape(len(output_offsets), len(patches), -1)
-    dx = _matmul("io,om->im", weights.transpose(1, 0, 2).reshape(len(patches), -1), dy_copies)
-    dx = dx.reshape(len(input_offsets), -1, *dy.shape[1:])
-    size = tuple(dy.shape[1 + axis] - 2 * padding + kernel.shape[axis] - 1 for axis in (0, 1))
-    return _sum_shifted(dx, input_offsets, size), dkernel.reshape(kernel.shape)
+        y = _call_kernel("direct.convolve", x, _pad_axes(kernel.swapaxes(2, 3), PANEL, 1), y_shape)
+    return y[..., :batch_size]
 
 
-_convolve_by_matmul.defvjp(_convolve_forward, _convolve_backward)
+def _run_correlation(x: FeatureMaps, y: FeatureMaps, *, padding: int) -> Kernel:
+    """The gradient of `vdot(convolve(x, kernel), y)` with respect to the kernel."""
+    x, y = _pad_axes(x, LANES), _pad_axes(y, LANES)
+    size, _, inputs, outputs = kernel_shape = _get_kernel_shape(x.shape, y.shape, padding)
+    if _uses_winograd(kernel_shape, y.shape):
+        group_count, row_count = -(-outputs // LANES), _round_up(inputs, PANEL)
+        shape, vector_count = (3, 3, group_count, row_count * LANES), (group_count + 1) * row_count + LANES
+        kernel = _call_kernel("winograd.correlate", x, y, shape, vector_count)
+        kernel = kernel.reshape(3, 3, group_count, -1, LANES).swapaxes(2, 3).reshape(3, 3, row_count, -1)
+    else:
+        kernel = _call_kernel("direct.correlate", x, y, (size, size, inputs, _round_up(outputs, PANEL)))
+    return kernel[:, :, :inputs, :outputs]
 
 
-def max_pool(x: FeatureMaps) -> FeatureMaps:
-    """2x2 at stride 2. In a tie the first pixel gets the gradient, as in `nnx.max_pool`."""
+def _convolve_transposed(y: FeatureMaps, kernel: Kernel, padding: int) -> FeatureMaps:
+    """The gradient of `vdot(convolve(x, kernel), y)` with respect to `x`."""
+    flipped = lax.rev(kernel, (0, 1)).swapaxes(2, 3)
+    return _convolve.bind(y, flipped, padding=len(kernel) - 1 - padding)
+
+
+def _define_primitive(name: str, run: Callable, get_shape: Callable) -> Primitive:
+    primitive = Primitive(name)
+
+    def infer_result(a: jax.core.ShapedArray, b: jax.core.ShapedArray, *, padding: int) -> object:
+        return jax.core.ShapedArray(get_shape(a.shape, b.shape, padding), np.float32)
+
+    def map_over_axis(arrays: list[Array], axes: list[int | None], *, padding: int) -> tuple:
+        pairs = list(zip(arrays, axes, strict=True))
+
+        def bind_slices(index: Array) -> Array:
+            slices = [a if axis is None else a.take(index, axis) for a, axis in pairs]
+            return primitive.bind(*slices, padding=padding)
+
+        count = next(array.shape[axis] for array, axis in pairs if axis is not None)
+        return lax.map(bind_slices, jnp.arange(count)), 0
+
+    primitive.def_impl(jax.jit(run, static_argnames="padding"))
+    primitive.def_abstract_eval(infer_result)
+    mlir.register_lowering(primitive, mlir.lower_fun(run, multiple_results=False))
+    batching.primitive_batchers[primitive] = map_over_axis
+    return primitive
+
+
+# Both are bilinear, and each one's transposes are again these two, so they have derivatives of
+# every order, in forward and in reverse mode.
+_convolve = _define_primitive("cpu_convolve", _run_convolution, _get_output_shape)
+_correlate = _define_primitive("cpu_correlate", _run_correlation, _get_kernel_shape)
+ad.defbilinear(
+    _convolve,
+    lambda dy, _, kernel, padding: _convolve_transposed(dy, kernel, padding),
+    lambda dy, x, _, padding: _correlate.bind(x, dy, padding=padding),
+)
+ad.defbilinear(
+    _correlate,
+    lambda dkernel, _, y, padding: _convolve_transposed(y, dkernel, padding),
+    lambda dkernel, x, _, padding: _convolve.bind(x, dkernel, padding=padding),
+)
+
+
+@jax.custom_jvp
+def relu(x: Array) -> Array:
+    return _barrier(jnp.maximum(x, 0))
+
+
+# From the result, so that `x` need not be stored.
+relu.defjvps(lambda dx, y, _: jnp.where(y > 0, dx, 0))
+
+
+def _get_window_pixels(x: FeatureMaps) -> list[FeatureMaps]:
     channels, height, width, batch = x.shape
     x = x[:, : height // 2 * 2, : width // 2 * 2]
-    return _reduce_windows(x.reshape(channels, height // 2, 2, width // 2, 2, batch))
+    windows = x.reshape(channels, height // 2, 2, width // 2, 2, batch)
+    return [windows[:, :, row, :, column] for row in (0, 1) for column in (0, 1)]
 
 
-@jax.custom_vjp
-def _reduce_windows(windows: Array) -> FeatureMaps:
-    return _reduce_forward(windows)[0]
+@jax.custom_jvp
+def max_pool(x: FeatureMaps) -> FeatureMaps:
+    """2x2 at stride 2. In a tie the first pixel gets the gradient, as in `nnx.max_pool`."""
+    return functools.reduce(jnp.maximum, _get_window_pixels(x))
 
 
-def _reduce_forward(windows: Array) -> tuple[FeatureMaps, Array]:
-    a, b, c, d = (windows[:, :, row, :, column] for row in (0, 1) for column in (0, 1))
-    maximum = jnp.maximum(jnp.maximum(a, b), jnp.maximum(c, d))
-    argmax = jnp.where(a == maximum, 0, jnp.where(b == maximum, 1, jnp.where(c == maximum, 2, 3)))
-    return maximum, _barrier(argmax.astype(jnp.int8))
-
-
-def _reduce_backward(argmax: Array, dy: FeatureMaps) -> tuple[Array]:
-    indices = np.arange(4, dtype=np.int8).reshape(1, 1, 2, 1, 2, 1)
-    argmax, dy = argmax[:, :, None, :, None], _barrier(dy)[:, :, None, :, None]
-    return (jnp.where(argmax == indices, dy, 0),)
-
-
-_reduce_windows.defvjp(_reduce_forward, _reduce_backward)
+@max_pool.defjvp
+def _differentiate_max_pool(primals: tuple, tangents: tuple) -> tuple[FeatureMaps, FeatureMaps]:
+    """Written so that its transpose, the gradient, pads only the small arrays of an odd size."""
+    [x], [dx] = primals, tangents
+    y, (a, b, c, _) = max_pool(x), _get_window_pixels(x)
+    argmax = jnp.where(a == y, 0, jnp.where(b == y, 1, jnp.where(c == y, 2, 3))).astype(jnp.int8)
+    padding = (0, 0), (0, x.shape[1] % 2), (0, x.shape[2] % 2), (0, 0)
+    argmax = _barrier(jnp.pad(_barrier(argmax), padding))[:, :, None, :, None]
+    is_maximum = argmax == np.arange(4, dtype=np.int8).reshape(1, 1, 2, 1, 2, 1)
+    dy = jnp.where(is_maximum, jnp.pad(dx, padding).reshape(is_maximum.shape), 0).sum(axis=(2, 4))
+    return y, _barrier(dy)[:, : y.shape[1], : y.shape[2]]

@@ -45,8 +45,14 @@ def crop_center(images: Images, size: int, zoom: float) -> Images:
     if (size, zoom) == (input_size, 1):
         return images
     points = ((np.arange(size) + 0.5) / size - 0.5) * zoom * input_size + (input_size - 1) / 2
-    distances = np.subtract.outer(points.clip(0, input_size - 1), np.arange(input_size))
-    return apply_separable_filter(np.maximum(0, 1 - abs(distances)).astype(np.float32), images)
+    starts = points.astype(np.int32).clip(0, input_size - 2)
+    fractions = (points - starts).clip(0, 1).astype(np.float32)
+    x = swap_batch_and_channels(jnp.asarray(images))
+    for axis, shape in [(1, (1, size, 1, 1)), (2, (1, 1, size, 1))]:
+        x, weights = apply_optimization_barrier(x), fractions.reshape(shape)
+        first, second = (x.take(starts + offset, axis, mode="clip") for offset in (0, 1))
+        x = first * (1 - weights) + second * weights
+    return swap_batch_and_channels(x)
 
 
 def normalize_contrast(images: Images) -> Activations:
@@ -110,5 +116,7 @@ def _apply_box_filter(x: Array) -> Array:
 
 
 def _multiply_both_axes(matrix: ArrayLike, x: FeatureMaps) -> FeatureMaps:
-    x = jnp.einsum("ij,cjxn->cixn", matrix, apply_optimization_barrier(x))
-    return jnp.einsum("ij,cyjn->cyin", matrix, x)
+    for axis in (1, 2):  # XLA's own transposes for an einsum are slower.
+        rows = apply_optimization_barrier(x.swapaxes(0, axis))
+        x = apply_optimization_barrier(jnp.tensordot(matrix, rows, 1)).swapaxes(0, axis)
+    return x

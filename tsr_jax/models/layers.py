@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from flax.nnx.nn.linear import canonicalize_padding
 from jaxtyping import Array, Float, Num
 
 from tsr_jax import runtime
@@ -54,7 +55,9 @@ def flatten(x: Activations) -> Float[Array, "batch features"]:
 
 def relu(x: Activations) -> Activations:
     """`nnx.relu`, for use before a BatchNorm, where XLA would not cancel the transposes."""
-    return swap_batch_and_channels(nnx.relu(swap_batch_and_channels(x)))
+    if runtime.uses_cpu_ops():
+        return swap_batch_and_channels(cpu_ops.relu(swap_batch_and_channels(x)))
+    return nnx.relu(x)
 
 
 def max_pool(x: Activations) -> Activations:
@@ -100,28 +103,43 @@ def sample_uniform(key: Array, shape: tuple[int, ...], axis_name: str | None = N
 
 
 class Conv(nnx.Conv):
-    """Uses the CPU kernel for square, dense kernels at stride 1, and `nnx.Conv` for the rest."""
+    """Uses the CPU kernels for square, dense kernels at stride 1, and `nnx.Conv` for the rest."""
 
     def __call__(self, inputs: Array, out_sharding: Any = None) -> Array:
-        if not (runtime.uses_cpu_ops() and inputs.ndim == 4 and self._has_cpu_kernel()):
+        is_square = self.kernel_size == (self.kernel_size[0],) * 2
+        padding = self._get_padding() if runtime.uses_cpu_ops() and is_square else None
+        if padding is None or not self._has_cpu_kernel(inputs, padding):
             return super().__call__(inputs, out_sharding)
-        padding = self.kernel_size[0] // 2 if self.padding == "SAME" else 0
-        x, kernel = swap_batch_and_channels(inputs), self.kernel[...]
-        x, kernel = x.astype(jnp.float32), kernel.astype(jnp.float32)
-        y = cpu_ops.convolve(x, kernel, padding, self.dtype or jnp.float32)
+        x, kernel = map(self._round_operand, (swap_batch_and_channels(inputs), self.kernel[...]))
+        y = cpu_ops.convolve(x, kernel, padding)
         if self.bias is not None:
             y += self.bias[...][:, None, None, None]
         return swap_batch_and_channels(y)
 
-    def _has_cpu_kernel(self) -> bool:
-        size = self.kernel_size[0]
+    def _get_padding(self) -> int | None:
+        """The number of zeros on each side, or None if that does not describe the padding."""
+        size, padding = self.kernel_size[0], canonicalize_padding(self.padding, 2)
+        if isinstance(padding, str):
+            return {"VALID": 0, "SAME": size // 2 if size % 2 else None}.get(padding)
+        widths = {width for pair in padding for width in pair}
+        return widths.pop() if len(widths) == 1 else None
+
+    def _has_cpu_kernel(self, inputs: Array, padding: int) -> bool:
+        size, _, input_count, _ = self.kernel.shape
         steps = self.strides, self.input_dilation, self.kernel_dilation, self.feature_group_count
         return (
-            self.kernel_size == (size, size)
-            and (self.padding == "VALID" or (self.padding == "SAME" and size % 2 == 1))
+            inputs.shape[3:] == (input_count,)
+            and len(inputs) >= cpu_ops.MIN_BATCH_SIZE
+            and min(inputs.shape[1:3]) + 2 * padding >= size
+            and jnp.result_type(self.dtype or inputs, self.kernel[...], "f4") == jnp.float32
             and all(step in (None, 1, (1, 1)) for step in steps)
             and self.mask is None
         )
+
+    def _round_operand(self, x: Array) -> Array:
+        """The kernels compute in float32, so a narrower `dtype` only rounds their operands."""
+        x, info = x.astype(jnp.float32), jnp.finfo(self.dtype or jnp.float32)
+        return x if info.bits == 32 else jax.lax.reduce_precision(x, info.nexp, info.nmant)
 
 
 class BatchNorm(nnx.BatchNorm):

@@ -141,15 +141,19 @@ def apply_shadow(images: FeatureMaps, samples: Samples, strength: float) -> Feat
     """On a third of the images, one side of a straight edge is darker or brighter."""
     selector, angle, offset, depth = samples[:4]
     y, x = get_pixel_grid(images.shape[1])
-    distance = jnp.cos(np.pi * angle) * x + jnp.sin(np.pi * angle) * y - 0.7 * offset
     gain = jnp.where(is_selected(selector, 1 / 3), jnp.exp(1.3 * strength * depth), 1)
+    cos, sin, gain = apply_optimization_barrier(
+        (jnp.cos(np.pi * angle), jnp.sin(np.pi * angle), gain)
+    )
+    distance = cos * x + sin * y - 0.7 * offset
     return images * (1 + (gain - 1) * (0.5 + 6 * distance).clip(0, 1))
 
 
 def apply_light(images: FeatureMaps, samples: Samples, strength: float) -> FeatureMaps:
     """Exposure and color cast."""
     exposure, color_cast = samples[0], samples[1:4, 0]
-    return images * jnp.exp(strength * (0.5 * exposure + 0.2 * color_cast))
+    gain = jnp.exp(strength * (0.5 * exposure + 0.2 * color_cast))
+    return images * apply_optimization_barrier(gain)
 
 
 def apply_occlusion(images: FeatureMaps, samples: Samples, strength: float) -> FeatureMaps:

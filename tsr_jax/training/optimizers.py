@@ -1,5 +1,6 @@
 """The optimizer and its learning rate schedule, from `config.optimizer`."""
 
+import functools
 import inspect
 
 import jax
@@ -40,14 +41,17 @@ def create_optimizer(config: ConfigDict, total_steps: int) -> optax.GradientTran
 def orthogonalize_update(update: Array) -> Array:
     """Muon's step: Newton-Schulz iterations that bring a kernel's singular values near 1.
 
-    Optax's own runs them in a `while` loop, where XLA's CPU matmuls are many times slower.
+    Optax's own runs them in a `while` loop, where XLA's CPU matmuls are many times slower. Each
+    iteration multiplies by a polynomial of the Gram matrix, so only that small matrix is updated.
     """
     x = update.reshape(-1, update.shape[-1]).T
     x = x / (jnp.linalg.norm(x) + 1e-12)
+    gram, factors = x @ x.T, []
     for _ in range(3):
-        gram = x @ x.T
-        x = 3.4445 * x + (2.0315 * gram @ gram - 4.775 * gram) @ x
-    return x.T.reshape(update.shape)
+        factor = 3.4445 * jnp.eye(len(gram)) - 4.775 * gram + 2.0315 * gram @ gram
+        gram = factor @ gram @ factor
+        factors.append(factor)
+    return (functools.reduce(jnp.matmul, factors) @ x).T.reshape(update.shape)
 
 
 def _create_built_in(config: ConfigDict) -> optax.GradientTransformation:

@@ -10,7 +10,9 @@ from jaxtyping import Array
 
 from tsr_jax.models.network import IS_WEIGHT
 
-PackedState = dict[str, Any]  # One vector for each dtype.
+PackedState = tuple[dict[str, Any], list]  # One vector for each dtype, and the large arrays.
+
+_MAX_PACKED_SIZE = 1 << 16  # Copying a larger array costs more than an argument.
 
 
 class TrainState(NamedTuple):
@@ -40,7 +42,7 @@ def create_train_state(
 
 
 class StatePacker:
-    """Concatenates a state's arrays, because each argument of a compiled call has an overhead.
+    """Concatenates a state's small arrays, because each argument of a call has an overhead.
 
     It works on NumPy arrays and on JAX arrays, traced or not.
     """
@@ -51,13 +53,21 @@ class StatePacker:
 
     def pack_state(self, state: TrainState) -> PackedState:
         vectors: dict[str, list] = {}
+        large_arrays = []
         for leaf in jax.tree.leaves(state):
-            vectors.setdefault(leaf.dtype.name, []).append(leaf.ravel())
-        return {dtype: v[0].__array_namespace__().concat(v) for dtype, v in vectors.items()}
+            if leaf.size > _MAX_PACKED_SIZE:
+                large_arrays.append(leaf)
+            else:
+                vectors.setdefault(leaf.dtype.name, []).append(leaf.ravel())
+        return {k: v[0].__array_namespace__().concat(v) for k, v in vectors.items()}, large_arrays
 
     def unpack_state(self, packed: PackedState) -> TrainState:
-        offsets, leaves = dict.fromkeys(packed, 0), []
+        vectors, large_arrays = packed[0], iter(packed[1])
+        offsets, leaves = dict.fromkeys(vectors, 0), []
         for dtype, shape, size in self._layout:
-            leaves.append(packed[dtype][offsets[dtype] : offsets[dtype] + size].reshape(shape))
-            offsets[dtype] += size
+            if size > _MAX_PACKED_SIZE:
+                leaves.append(next(large_arrays))
+            else:
+                leaves.append(vectors[dtype][offsets[dtype] : offsets[dtype] + size].reshape(shape))
+                offsets[dtype] += size
         return jax.tree.unflatten(self._structure, leaves)
