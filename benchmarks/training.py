@@ -1,6 +1,6 @@
 """Runs tsr_jax and its peers in turn on the CPU, and writes results/training.json.
 
-python benchmarks/training.py GTSRB_DIRECTORY [--rounds=3] [--whole]
+python benchmarks/training.py GTSRB_DIRECTORY [--rounds=3]
 """
 
 import argparse
@@ -19,8 +19,8 @@ from tsr_jax import run_directory, signs
 from tsr_jax.data import cache
 
 SEED_COUNT, TRAIN_IMAGE_COUNT = 5, 34_799
-STEP_COUNTS = {"lenet": 1088, "cnn": 100, "fast": 300}
-PROBE_STEP_COUNTS = {"lenet": 200, "cnn": 12, "fast": 50, "resnet": 6}
+STEP_COUNTS = {"lenet": 1088, "cnn": 150, "fast": 544, "best": 120}
+PROBE_STEP_COUNTS = {"lenet": 200, "cnn": 12, "fast": 50, "best": 12, "resnet": 6}
 KERAS_MODES = (
     "tensorflow",
     "tensorflow 16-steps",
@@ -104,14 +104,9 @@ def measure_throughput(name, source):
     return (int(last["step"]) - int(first["step"])) * config.train.batch_size / seconds
 
 
-def measure_resnet(job, is_whole):
-    """All its steps take the same time, so a tenth of them gives the time of the whole run."""
-    step_count = RESNET_STEP_COUNT if is_whole else RESNET_STEP_COUNT // 10
+def measure_resnet(job):
     weights_path = str(WORK_DIRECTORY / "resnet.pt")
-    result = common.run_peer(
-        "torch_train.py", **job, steps=step_count, save=weights_path, score=is_whole
-    )
-    return result | {"seconds": result["seconds"] * RESNET_STEP_COUNT / step_count}
+    return common.run_peer("torch_train.py", **job, steps=RESNET_STEP_COUNT, save=weights_path)
 
 
 def measure_preparation(source):
@@ -132,7 +127,7 @@ def measure_preparation(source):
     return {"ours": phases["data"], "peer": peer["seconds"]}
 
 
-def measure_all(source, round_count, is_whole):
+def measure_all(source, round_count):
     jobs = {name: create_peer_job(name, source) for name in (*STEP_COUNTS, "resnet")}
     modes, runs = find_peer_modes(jobs), collections.defaultdict(list)
     env = {"JAX_COMPILATION_CACHE_DIR": str(WORK_DIRECTORY / "compiled")}
@@ -144,7 +139,7 @@ def measure_all(source, round_count, is_whole):
             runs["warm"].append(time_training("fast", workdir, source, f"seed={seed}", env=env))
             runs["evaluation"].append(time_evaluation(workdir) | {"seed": seed})
         resnet_job = jobs["resnet"] | {"mode": modes["resnet"], "seed": index}
-        runs["resnet"].append(measure_resnet(resnet_job, is_whole))
+        runs["resnet"].append(measure_resnet(resnet_job))
         for name, step_count in STEP_COUNTS.items():
             peer = common.run_peer(
                 "torch_train.py", **jobs[name], mode=modes[name], steps=step_count
@@ -169,10 +164,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("source", help="GTSRB, unpacked")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument(
-        "--whole", action="store_true", help="train the ResNet-18 to the end, and score it"
-    )
     arguments = parser.parse_args()
     WORK_DIRECTORY.mkdir(parents=True, exist_ok=True)
     source = str(Path(arguments.source).resolve())
-    common.write_results("training", measure_all(source, arguments.rounds, arguments.whole))
+    common.write_results("training", measure_all(source, arguments.rounds))

@@ -32,10 +32,13 @@ class Muon(torch.optim.Optimizer):
         for kernel, gradient, trace in zip(kernels, gradients, traces, strict=True):
             x = (gradient + 0.9 * trace.mul_(0.9).add_(gradient)).flatten(1)
             x = x / (x.norm() + 1e-12)
-            for _ in range(3):
-                gram = x @ x.T
-                polynomial = torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
-                x = torch.addmm(x, polynomial, x, beta=3.4445)
+            gram, product = x @ x.T, None
+            for index in range(3):
+                factor = torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
+                factor.diagonal().add_(3.4445)
+                product = factor if product is None else factor @ product
+                gram = factor @ gram @ factor if index < 2 else None
+            x = product @ x
             kernel.mul_(1 - lr * weight_decay).add_(x.view(kernel.shape), alpha=-lr)
 
 
@@ -136,7 +139,6 @@ def main(job):
 
     if "save" in job:
         torch.save(network.eval().state_dict(), job["save"])
-    if job.get("score"):
         with torch.no_grad(), torch.autocast(device, torch.bfloat16, enabled="bf16" in mode):
             test_batches = data["test_images"].permute(0, 3, 1, 2).split(256)
             predictions = torch.cat([network.eval()(x.float()).argmax(1) for x in test_batches])

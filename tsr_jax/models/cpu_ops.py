@@ -92,7 +92,7 @@ def _run_convolution(x: FeatureMaps, kernel: Kernel, *, padding: int) -> Feature
         vector_count = kernel[0, 0].size // LANES + max(kernel.shape[2:])
         y = _call_kernel("winograd.convolve", x, kernel, y_shape, vector_count)
     else:
-        y = _call_kernel("direct.convolve", x, _pad_axes(kernel.swapaxes(2, 3), PANEL, 1), y_shape)
+        y = _call_kernel("direct.convolve", x, _pad_axes(kernel, PANEL), y_shape)
     return y[..., :batch_size]
 
 

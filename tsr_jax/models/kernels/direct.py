@@ -1,13 +1,14 @@
 """Direct convolution with a square kernel of any size.
 
-Feature maps are (channels, height, width, batch).
+Feature maps are (channels, height, width, batch). Kernels are (size, size, inputs, outputs), with
+a multiple of PANEL outputs.
 """
 
 from tsr_jax.models.kernels import LANES, PANEL, simd
 from tsr_jax.models.kernels.ffi import Buffer, fill_zeros, get_pointer
 from tsr_jax.models.kernels.simd import Line, inline
 
-_SEGMENT_LENGTH = 32 * LANES  # A panel's segments of a row stay in the L1 cache.
+_SEGMENT_LENGTH = 56 * LANES  # A panel's segments of a row stay in the L1 cache.
 
 
 @inline
@@ -31,8 +32,8 @@ def convolve(x: Buffer, kernel: Buffer, y: Buffer, _: Buffer) -> None:
                         for b in range(max(0, -left), min(size, width - left)):
                             for i in range(inputs):
                                 source = get_pointer(x, i, top + a, left + b) + lane
-                                factors = get_pointer(kernel, a, b, output) + i
-                                sums = simd.add_scaled(sums, source, factors, kernel.shape[3])
+                                factors = get_pointer(kernel, a, b, i) + output
+                                sums = simd.add_scaled(sums, source, factors, 1)
                     simd.store_sums(sums, _get_panel(y, output, row, column * batch + lane))
 
 
