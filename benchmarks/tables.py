@@ -59,7 +59,8 @@ def format_training(results):
             ("cold", "The same with an empty compile cache"),
         ]
     ]
-    for key, name in [("lenet", "lenet"), ("keras", "lenet"), ("cnn", "cnn"), ("fast", "fast")]:
+    for key in ("fast", "best", "cnn", "lenet", "keras"):
+        name = "lenet" if key == "keras" else key
         ours, peer = (get_column(results[key], side) for side in ("ours", "peer"))
         peer_name = f"{'Keras' if key == 'keras' else 'PyTorch'}, {modes[key]}"
         rows.append(create_row(f"`{name}`, images/s", ours, peer_name, peer))
@@ -79,7 +80,9 @@ def format_training(results):
             format_comparison(rows, results),
             f"Test accuracy of `fast` at seeds 0-{len(evaluations) - 1}: "
             f"{format_accuracies(get_column(evaluations, 'accuracy'))}. `eval.py` takes "
-            f"{format_spread(get_column(evaluations, 'seconds'), 1)} s on it, report included.",
+            f"{format_spread(get_column(evaluations, 'seconds'), 1)} s on it, report included.\n"
+            "The ResNet-18's test accuracy: "
+            f"{format_accuracies(get_column(results['resnet'], 'accuracy'))}.",
             format_table(["Seconds of `fast`", "imports and exit", *PHASES], phase_rows),
         ]
     )

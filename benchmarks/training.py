@@ -15,7 +15,7 @@ import numpy as np
 from common import ROOT, WORK_DIRECTORY
 
 from tsr_jax import config as configs
-from tsr_jax import run_directory, signs
+from tsr_jax import files, run_directory, signs
 from tsr_jax.data import cache
 
 SEED_COUNT, TRAIN_IMAGE_COUNT = 5, 34_799
@@ -117,22 +117,28 @@ def measure_preparation(source):
         path.read_bytes()
     (WORK_DIRECTORY / "files.json").write_text(json.dumps(list(map(str, paths))))
     peer = common.run_peer("pillow_load.py", files=str(WORK_DIRECTORY / "files.json"), size=32)
-    env = {
-        "TSR_JAX_CACHE": str(cache_directory),
-        "JAX_COMPILATION_CACHE_DIR": str(WORK_DIRECTORY / "compiled"),
-    }
+    env = {"TSR_JAX_CACHE": str(cache_directory)}
     shutil.rmtree(cache_directory, ignore_errors=True)
     phases = time_training("lenet", WORK_DIRECTORY / "lenet", source, "train.epochs=0.01", env=env)
     shutil.rmtree(cache_directory)
     return {"ours": phases["data"], "peer": peer["seconds"]}
 
 
+def create_cache_with_datasets():
+    """It has the prepared data, but no compiled program or kernel."""
+    directory = WORK_DIRECTORY / "cache"
+    shutil.rmtree(directory, ignore_errors=True)
+    directory.mkdir()
+    (directory / "datasets").symlink_to(files.get_cache_directory("datasets"))
+    return directory
+
+
 def measure_all(source, round_count):
     jobs = {name: create_peer_job(name, source) for name in (*STEP_COUNTS, "resnet")}
     modes, runs = find_peer_modes(jobs), collections.defaultdict(list)
-    env = {"JAX_COMPILATION_CACHE_DIR": str(WORK_DIRECTORY / "compiled")}
-    shutil.rmtree(WORK_DIRECTORY / "compiled", ignore_errors=True)
+    env = {"TSR_JAX_CACHE": str(create_cache_with_datasets())}
     runs["cold"].append(time_training("fast", WORK_DIRECTORY / "fast", source, env=env))
+    time_evaluation(WORK_DIRECTORY / "fast")  # Fills its caches.
     for index in range(round_count):
         for seed in range(SEED_COUNT)[index::round_count]:
             workdir = WORK_DIRECTORY / f"fast-{seed}"

@@ -12,6 +12,8 @@ from tsr_jax.config import load
 
 def get_config() -> ConfigDict:
     config = load("fast")
+    config.optimizer.rate = 0.012
+    config.optimizer.muon_rate = 0.05
     config.train.batch_size = 512
     config.train.epochs = 3
     return config

@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import ctypes
 import functools
+import importlib.util
 import logging
 import os
 import sys
@@ -25,9 +26,13 @@ _CPU_COMPILE_OPTIONS = {
     # Level 2 compiles 1.5 times as long, and its code is no faster.
     "xla_backend_optimization_level": 1,
 }
+# XLA's default. A compile option replaces that list, and cannot add to it.
+_COMMAND_TYPES = (
+    "COLLECTIVES_KERNEL,CONDITIONAL,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,FUSION"
+)
 _GPU_COMPILE_OPTIONS = {
     # By default XLA leaves convolutions out of CUDA graphs, and launches them one by one.
-    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONVOLUTION",
+    "xla_gpu_enable_command_buffer": f"{_COMMAND_TYPES},CONVOLUTION",
     "xla_gpu_graph_min_graph_size": 1,
 }
 _PREALLOCATE_VARIABLE = "XLA_PYTHON_CLIENT_PREALLOCATE"
@@ -38,6 +43,13 @@ _get_first_process_id = functools.cache(os.getpid)
 
 def is_accelerator() -> bool:
     return jax.default_backend() != "cpu"
+
+
+def can_use_accelerator() -> bool:
+    """Whether JAX may choose one. Unlike `is_accelerator`, this does not start JAX."""
+    if platforms := jax.config.values["jax_platforms"]:
+        return platforms != "cpu"
+    return any(map(importlib.util.find_spec, ["jax_plugins", "libtpu"]))
 
 
 def uses_cpu_ops() -> bool:

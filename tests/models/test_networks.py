@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from flax import nnx
 from helpers import load_config, write_file
+from scipy import ndimage
 
 from tsr_jax import UserError, runtime
 from tsr_jax.models import filters, network, registry, summary
@@ -54,14 +55,14 @@ def test_cpu_accelerator_and_stock_operations_agree(name, monkeypatch):
         for key, leaf in network.flatten_state(shapes).items()
     }
     model = nnx.merge(graph, network.unflatten_state(shapes, weights), rng_shapes)
-    images = rng.integers(0, 256, (3, config.input.stored, config.input.stored, 3), np.uint8)
+    images = rng.integers(0, 256, (9, config.input.stored, config.input.stored, 3), np.uint8)
 
     def compute_logits():
         return jax.jit(lambda x: network.compute_logits(model, x, config.input))(images)
 
     with runtime.use_stock_ops():
         expected = compute_logits()
-    assert expected.shape == (3, 5) and not np.allclose(expected[0], expected[1], atol=1e-6)
+    assert expected.shape == (9, 5) and not np.allclose(expected[0], expected[1], atol=1e-6)
     np.testing.assert_allclose(compute_logits(), expected, atol=1e-4 * abs(expected).max())
     monkeypatch.setattr(runtime, "is_accelerator", lambda: True)
     np.testing.assert_allclose(compute_logits(), expected, atol=1e-4 * abs(expected).max())
@@ -102,3 +103,12 @@ def test_inference_averages_the_zooms():
 
     expected = (compute_logits(0.5) + compute_logits(1)) / 2
     np.testing.assert_allclose(compute_logits(0.5, 1), expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("size", "zoom"), [(8, 0.5), (16, 0.7), (24, 1), (5, 1), (16, 1.3)])
+def test_center_crops_are_bilinear_and_repeat_the_edge(size, zoom):
+    images = np.random.default_rng(0).uniform(0, 255, (2, 16, 16, 3)).astype("f4")
+    points = ((np.arange(size) + 0.5) / size - 0.5) * zoom * 16 + 7.5
+    grid = np.meshgrid(range(2), points, points, range(3), indexing="ij")
+    expected = ndimage.map_coordinates(images, grid, order=1, mode="nearest")
+    np.testing.assert_allclose(filters.crop_center(images, size, zoom), expected, atol=1e-3)

@@ -1,10 +1,13 @@
 """The result does not depend on how many devices or hosts share the batch."""
 
 import json
+import os
 import shutil
 import signal
 import socket
+from types import SimpleNamespace
 
+import jax
 import numpy as np
 import pytest
 from helpers import (
@@ -17,8 +20,8 @@ from helpers import (
     write_scenes,
 )
 
-from tsr_jax import model_file, run_directory
-from tsr_jax.training import cluster
+from tsr_jax import config, model_file, run_directory
+from tsr_jax.training import cluster, distributed
 from tsr_jax.training.checkpoints import CheckpointStore
 
 # With SGD the optimizer's state is the gradients. This run has BatchNorm, dropout and augmentation.
@@ -207,3 +210,23 @@ def test_two_hosts_finish_with_the_features_of_a_shipped_config(name, run, gtsrb
 def test_a_task_takes_all_its_gpus_unless_it_shares_the_node(environment, expected, monkeypatch):
     monkeypatch.setattr("os.environ", dict(item.split("=") for item in environment.split()))
     assert cluster.get_local_device_ids() == expected
+
+
+@pytest.mark.parametrize(
+    ("platforms", "has_plugin", "expected"),
+    [("", False, "1"), ("", True, None), ("cpu", True, "1"), ("cuda,cpu", True, None)],
+)
+def test_threads_are_limited_only_where_no_gpu_will_compile(
+    platforms, has_plugin, expected, tmp_path, monkeypatch
+):
+    if has_plugin:
+        (tmp_path / "jax_plugins").mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    settings = {"jax_platforms": platforms, "jax_num_cpu_devices": -1}
+    monkeypatch.setattr(
+        jax, "config", SimpleNamespace(values=settings, update=settings.__setitem__)
+    )
+    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setattr(os, "process_cpu_count", lambda: 4)
+    distributed.configure_cpu_devices(config.base())
+    assert (settings["jax_num_cpu_devices"], os.environ.get("PJRT_NPROC")) == (4, expected)

@@ -45,6 +45,16 @@ def test_muon_equalizes_singular_values():
     assert values.min() > 0.5 and values.max() < 1.3
 
 
+@pytest.mark.parametrize(("shape", "rank"), [((27, 32), 27), ((216, 48), 48), ((216, 48), 1)])
+def test_muon_equals_the_plain_iteration(shape, rank):
+    rng = np.random.default_rng(0)
+    update = rng.normal(size=(shape[0], rank)) @ rng.normal(size=(rank, shape[1]))
+    x = update / np.linalg.norm(update)
+    for _ in range(3):
+        x = 3.4445 * x - 4.775 * x @ x.T @ x + 2.0315 * x @ x.T @ x @ x.T @ x
+    np.testing.assert_allclose(optimizers.orthogonalize_update(update.astype("f4")), x, atol=2e-5)
+
+
 def test_an_imported_factory_gets_the_rate_and_its_options():
     optimizer = create_optimizer(name="optax.nadam", rate=0.1, momentum=0.5, options={"eps": 1.0})
     expected = compute_updates(optax.nadam(0.1, b1=0.5, eps=1.0), 3)

@@ -24,8 +24,8 @@ PixelBatch = UInt8[np.ndarray, "images size size 3"]
 # The smaller batch size serves inputs of up to half the larger. Each size compiles once.
 _CPU_BATCH_SIZES = (1, 16)
 _ACCELERATOR_BATCH_SIZES = (16, 512)
-# On a CPU, more crops per call are faster, which repays one more compilation from this count.
-_MIN_BULK_IMAGE_COUNT, _BULK_CROP_COUNT = 1000, 48
+# On a CPU, more pixels per call are faster, which repays one more compilation from this count.
+_MIN_BULK_IMAGE_COUNT, _BULK_PIXEL_COUNT = 1000, 96 * 32 * 32
 _TOP_CLASS_COUNT = 5
 
 
@@ -64,8 +64,9 @@ class Classifier:
         if self._is_accelerated:
             return predict_chunk(pixels)
         if len(pixels) >= _MIN_BULK_IMAGE_COUNT:
-            zoom_count = len(self.model.config["input"]["zooms"])
-            chunk_size = max(chunk_size, _BULK_CROP_COUNT // zoom_count)
+            settings = self.model.config["input"]
+            batch_pixel_count = self.batch_size * len(settings["zooms"]) * settings["size"] ** 2
+            chunk_size *= max(1, _BULK_PIXEL_COUNT // batch_pixel_count)
             predict_chunk = functools.partial(predict_chunk, batch_size=chunk_size)
         # XLA parallelizes little within a small batch, so each thread runs whole batches.
         chunks = (pixels[start : start + chunk_size] for start in range(0, len(pixels), chunk_size))

@@ -46,6 +46,10 @@ def convolve(x: FeatureMaps, kernel: Kernel, padding: int) -> FeatureMaps:
     if len(kernel) == 1 and not padding:
         y = kernel[0, 0].T @ _barrier(x).reshape(len(x), -1)
         return _barrier(y.reshape(-1, *x.shape[1:]))
+    # Within `shard_map`, the operands of a primitive must vary over the same mesh axes.
+    x_axes, kernel_axes = (jax.typeof(array).manual_axis_type.varying for array in (x, kernel))
+    x = lax.pcast(x, tuple(kernel_axes - x_axes), to="varying")
+    kernel = lax.pcast(kernel, tuple(x_axes - kernel_axes), to="varying")
     return _convolve.bind(x, kernel, padding=padding)
 
 
@@ -88,8 +92,8 @@ def _run_convolution(x: FeatureMaps, kernel: Kernel, *, padding: int) -> Feature
     batch_size, x = x.shape[3], _pad_axes(x, LANES)
     y_shape = _get_output_shape(x.shape, kernel.shape, padding)
     if _uses_winograd(kernel.shape, y_shape):
-        kernel = _pad_axes(kernel.swapaxes(2, 3), PANEL, LANES // 2)  # Whole vectors for a tap.
-        vector_count = kernel[0, 0].size // LANES + max(kernel.shape[2:])
+        kernel = _pad_axes(kernel.swapaxes(2, 3), PANEL, LANES // 2)
+        vector_count = kernel.size // 9 // LANES + max(kernel.shape[2:])
         y = _call_kernel("winograd.convolve", x, kernel, y_shape, vector_count)
     else:
         y = _call_kernel("direct.convolve", x, _pad_axes(kernel, PANEL), y_shape)
@@ -100,14 +104,14 @@ def _run_correlation(x: FeatureMaps, y: FeatureMaps, *, padding: int) -> Kernel:
     """The gradient of `vdot(convolve(x, kernel), y)` with respect to the kernel."""
     x, y = _pad_axes(x, LANES), _pad_axes(y, LANES)
     size, _, inputs, outputs = kernel_shape = _get_kernel_shape(x.shape, y.shape, padding)
-    if _uses_winograd(kernel_shape, y.shape):
-        group_count, row_count = -(-outputs // LANES), _round_up(inputs, PANEL)
-        shape, vector_count = (3, 3, group_count, row_count * LANES), (group_count + 1) * row_count + LANES
-        kernel = _call_kernel("winograd.correlate", x, y, shape, vector_count)
-        kernel = kernel.reshape(3, 3, group_count, -1, LANES).swapaxes(2, 3).reshape(3, 3, row_count, -1)
-    else:
-        kernel = _call_kernel("direct.correlate", x, y, (size, size, inputs, _round_up(outputs, PANEL)))
-    return kernel[:, :, :inputs, :outputs]
+    if not _uses_winograd(kernel_shape, y.shape):
+        shape = size, size, inputs, _round_up(outputs, PANEL)
+        return _call_kernel("direct.correlate", x, y, shape)[..., :outputs]
+    group_count, row_count = -(-outputs // LANES), _round_up(inputs, PANEL)
+    shape = 3, 3, group_count, row_count * LANES
+    groups = _call_kernel("winograd.correlate", x, y, shape, (group_count + 1) * row_count + LANES)
+    kernel = groups.reshape(3, 3, group_count, row_count, LANES).swapaxes(2, 3)
+    return kernel.reshape(3, 3, row_count, -1)[:, :, :inputs, :outputs]
 
 
 def _convolve_transposed(y: FeatureMaps, kernel: Kernel, padding: int) -> FeatureMaps:
@@ -120,7 +124,7 @@ def _define_primitive(name: str, run: Callable, get_shape: Callable) -> Primitiv
     primitive = Primitive(name)
 
     def infer_result(a: jax.core.ShapedArray, b: jax.core.ShapedArray, *, padding: int) -> object:
-        return jax.core.ShapedArray(get_shape(a.shape, b.shape, padding), np.float32)
+        return a.update(shape=get_shape(a.shape, b.shape, padding), weak_type=False)
 
     def map_over_axis(arrays: list[Array], axes: list[int | None], *, padding: int) -> tuple:
         pairs = list(zip(arrays, axes, strict=True))

@@ -43,8 +43,9 @@ def configure_cpu_devices(config: ConfigDict) -> None:
     device_count = max(n for n in range(1, max_count + 1) if batch_size % n == 0)
     with contextlib.suppress(RuntimeError):
         jax.config.update("jax_num_cpu_devices", device_count)
-    if device_count == core_count:
-        os.environ.setdefault("PJRT_NPROC", "1")  # No core is left for intra-op threads.
+    # No core is left for intra-op threads. The variable would also limit a GPU's compiler.
+    if device_count == core_count and not runtime.can_use_accelerator():
+        os.environ.setdefault("PJRT_NPROC", "1")
 
 
 def initialize_devices(config: ConfigDict) -> None:

@@ -38,6 +38,7 @@ def create_optimizer(config: ConfigDict, total_steps: int) -> optax.GradientTran
     return optimizer
 
 
+@jax.default_matmul_precision("float32")  # The Gram matrix would square the errors of TF32.
 def orthogonalize_update(update: Array) -> Array:
     """Muon's step: Newton-Schulz iterations that bring a kernel's singular values near 1.
 

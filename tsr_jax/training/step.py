@@ -88,7 +88,7 @@ class StepFunctions:
 
 def configure_layers(model: nnx.Module, dtype: DTypeLike) -> None:
     """Gives layers the device axis, and the compute dtype unless the network has chosen one."""
-    # On a CPU, bfloat16 only speeds up the matmul inside our own convolution.
+    # On a CPU, only our own convolution can take bfloat16 without slowing down.
     cast_types = (nnx.Conv, nnx.BatchNorm) if runtime.is_accelerator() else layers.Conv
     for _, layer in nnx.iter_modules(model):
         if isinstance(layer, nnx.BatchNorm | layers.Dropout):

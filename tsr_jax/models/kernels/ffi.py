@@ -1,4 +1,4 @@
-"""The part of XLA's foreign function interface that a CPU kernel needs, from xla/ffi/api/c_api.h."""
+"""What a CPU kernel needs of XLA's foreign function interface. See xla/ffi/api/c_api.h."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -39,7 +39,7 @@ def _define_struct(**fields: Any) -> np.dtype:
     return np.dtype([("struct_size", np.uintp), *fields.items()], align=True)
 
 
-def _create_cast(target_type: Any, result_type: Any = None) -> Callable[[int], Any]:
+def _create_cast(target_type: Any) -> Any:
     """Converts an address to a struct that refers to that memory, or to a pointer."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: list) -> Any:

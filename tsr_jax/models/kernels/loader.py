@@ -17,6 +17,7 @@ from llvmlite import binding as llvm
 
 from tsr_jax import files
 
+_CACHE_ERRORS = OSError, RuntimeError  # The latter if the user has no home directory.
 _lock = threading.Lock()
 _libraries: dict[str, llvm.ResourceTracker] = {}  # Each keeps its machine code in memory.
 
@@ -51,27 +52,32 @@ def _create_linker() -> llvm.LLJIT:
     return llvm.create_lljit_compiler(_create_target_machine())
 
 
-def _load_object_code(name: str) -> bytes:
-    """A cached file starts with the hash of its code, so damaged code never runs."""
+def _get_cache_path(name: str) -> Path:
     sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
     key = repr((sources, _describe_cpu(), importlib.metadata.version("numba")))
-    directory = files.get_cache_directory("compiled")
-    path = directory / f"{name}-{files.compute_hex_hash(key.encode())}"
-    with contextlib.suppress(OSError):
-        checksum, _, code = path.read_bytes().partition(b"\n")
+    return files.get_cache_directory("compiled") / f"{name}-{files.compute_hex_hash(key.encode())}"
+
+
+def _load_object_code(name: str) -> bytes:
+    """A cached file starts with the hash of its code, so damaged code never runs."""
+    with contextlib.suppress(*_CACHE_ERRORS):
+        checksum, _, code = _get_cache_path(name).read_bytes().partition(b"\n")
         if checksum == files.compute_hex_hash(code).encode():
             return code
-    code = _compile_object_code(name)
-    with contextlib.suppress(OSError):
-        directory.mkdir(parents=True, exist_ok=True)
+    code = _compile_object_code(name, _create_target_machine())
+    with contextlib.suppress(*_CACHE_ERRORS):
+        path = _get_cache_path(name)
+        path.parent.mkdir(parents=True, exist_ok=True)
         files.write_atomically(path, files.compute_hex_hash(code).encode() + b"\n" + code)
     return code
 
 
-def _compile_object_code(name: str) -> bytes:
+def _compile_object_code(name: str, machine: llvm.TargetMachine) -> bytes:
+    """A kernel must have no path to an exception, which would need Numba's runtime to link."""
     from tsr_jax.models.kernels import ffi
 
     handler = ffi.compile_handler(pkgutil.resolve_name(f"{__package__}.{name}"))
     module = llvm.parse_assembly(handler.inspect_llvm())
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.get_function(handler.native_name).name = name
-    return _create_target_machine().emit_object(module)
+    return machine.emit_object(module)

@@ -1,7 +1,7 @@
 """Adds SIMD operations and pointer arithmetic to Numba, whose own vectorizer only handles loops.
 
-A vector is LANES consecutive float32 values. Each intrinsic returns its signature and a function
-that emits its LLVM IR, which names no instruction set.
+A vector is LANES consecutive float32 values. Each operation emits LLVM IR that names no
+instruction set. The kernels call it without its first parameter, `builder`.
 """
 
 import operator
@@ -17,10 +17,11 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 
 from tsr_jax.models.kernels import LANES, PANEL
 
+type Builder = ir.IRBuilder
 type Pointer = Any  # To float32. It is indexed and offset in elements, as in C.
 type Sums = Any  # A tuple of PANEL vectors, which stay in registers.
 
-inline = numba.njit(
+inline = numba.njit(  # type: ignore[call-overload]
     forceinline=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True
 )
 
@@ -53,7 +54,7 @@ def _type_pointer_sum(context: Any) -> Callable:
 
 
 @lower_builtin(operator.add, types.CPointer, types.Integer)
-def _emit_pointer_sum(context: Any, builder: ir.IRBuilder, signature: Any, arguments: list) -> Any:
+def _emit_pointer_sum(context: Any, builder: Builder, signature: Any, arguments: list) -> Any:
     return builder.gep(arguments[0], arguments[1:])
 
 
@@ -61,7 +62,7 @@ def _define_intrinsic(result_type: types.Type) -> Callable:
     """Makes `emit(builder, *values)` a function for Numba. A Line arrives as a Line of values."""
 
     def decorate(emit: Callable) -> Callable:
-        def generate(context: Any, builder: ir.IRBuilder, signature: Any, packed: list) -> Any:
+        def generate(context: Any, builder: Builder, signature: Any, packed: list) -> Any:
             values = zip(signature.args[0], cgutils.unpack_tuple(builder, packed[0]), strict=True)
             arguments = [
                 Line(*cgutils.unpack_tuple(builder, value))
@@ -76,34 +77,34 @@ def _define_intrinsic(result_type: types.Type) -> Callable:
     return decorate
 
 
-def _call_llvm(builder: ir.IRBuilder, name: str, result: ir.Type, *values: Any, **flags: Any) -> Any:
+def _call_llvm(builder: Builder, name: str, result: ir.Type, *values: Any, **flags: Any) -> Any:
     function_type = ir.FunctionType(result, [value.type for value in values])
     function = cgutils.get_or_insert_function(builder.module, function_type, f"llvm.{name}")
     return builder.call(function, values, **flags)
 
 
-def _multiply_add(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, total: ir.Value) -> ir.Value:
+def _multiply_add(builder: Builder, a: ir.Value, b: ir.Value, total: ir.Value) -> ir.Value:
     return _call_llvm(builder, f"fmuladd.v{a.type.count}f32", a.type, a, b, total)
 
 
-def _load(builder: ir.IRBuilder, pointer: ir.Value, type_: ir.Type = _VECTOR, index: int = 0) -> Any:
+def _load(builder: Builder, pointer: ir.Value, type_: ir.Type = _VECTOR, index: int = 0) -> Any:
     pointer = builder.gep(builder.bitcast(pointer, type_.as_pointer()), [_INDEX(index)])
     return builder.load(pointer, align=4)
 
 
-def _store(builder: ir.IRBuilder, pointer: ir.Value, value: ir.Value, index: int = 0) -> None:
+def _store(builder: Builder, pointer: ir.Value, value: ir.Value, index: int = 0) -> None:
     pointer = builder.gep(builder.bitcast(pointer, value.type.as_pointer()), [_INDEX(index)])
     builder.store(value, pointer, align=4)
 
 
-def _shuffle(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, lanes: Sequence[int]) -> ir.Value:
+def _shuffle(builder: Builder, a: ir.Value, b: ir.Value, lanes: Sequence[int]) -> ir.Value:
     return builder.shuffle_vector(a, b, ir.VectorType(_LANE_INDEX, len(lanes))(lanes))
 
 
-def _list_pointers(builder: ir.IRBuilder, line: Line, count: int, other: Any = None) -> list:
-    """To the first `count` vectors of `line`. Those out of bounds are `other`, or point to zeros."""
-    zeros = builder.module.globals.get("zeros") or cgutils.global_constant(builder, "zeros", _VECTOR(None))
-    other, pointers = builder.bitcast(other or zeros, line.data.type), []
+def _list_pointers(builder: Builder, line: Line, count: int, other: Any = None) -> list:
+    """To the first `count` vectors of `line`. Those out of bounds are `other`, or to zeros."""
+    other = other or cgutils.global_constant(builder, "zeros", _VECTOR(None))
+    other, pointers = builder.bitcast(other, line.data.type), []
     for n in map(_INDEX, range(count)):
         is_inside = builder.and_(
             builder.icmp_signed(">=", n, line.start), builder.icmp_signed("<", n, line.stop)
@@ -113,45 +114,48 @@ def _list_pointers(builder: ir.IRBuilder, line: Line, count: int, other: Any = N
     return pointers
 
 
-def _list_target_pointers(builder: ir.IRBuilder, line: Line, count: int) -> list:
+def _list_target_pointers(builder: Builder, line: Line, count: int) -> list:
     return _list_pointers(builder, line, count, cgutils.alloca_once(builder, _VECTOR))
 
 
 def create_allocator(vector_count: int) -> Callable[[], Pointer]:
     """Its result is uninitialized memory on the caller's stack."""
 
-    def allocate(builder: ir.IRBuilder) -> Pointer:
-        return builder.bitcast(cgutils.alloca_once(builder, _VECTOR, vector_count), _FLOAT.as_pointer())
+    def allocate(builder: Builder) -> Pointer:
+        vectors = cgutils.alloca_once(builder, _VECTOR, vector_count)
+        return builder.bitcast(vectors, _FLOAT.as_pointer())
 
     return _define_intrinsic(types.CPointer(types.float32))(allocate)
 
 
 @_define_intrinsic(types.void)
-def prefetch(builder: ir.IRBuilder, pointer: Pointer) -> None:
+def prefetch(builder: Builder, pointer: Pointer) -> None:
     is_write, locality, is_data = map(_LANE_INDEX, (0, 3, 1))
     _call_llvm(builder, "prefetch.p0", ir.VoidType(), pointer, is_write, locality, is_data)
 
 
 @_define_intrinsic(_sums_type)
-def create_sums(builder: ir.IRBuilder) -> Sums:
+def create_sums(builder: Builder) -> Sums:
     return ir.ArrayType(_VECTOR, PANEL)(None)
 
 
 @_define_intrinsic(types.void)
-def accumulate_sums(builder: ir.IRBuilder, sums: Sums, target: Pointer) -> None:
+def accumulate_sums(builder: Builder, sums: Sums, target: Pointer) -> None:
     """Adds them to PANEL consecutive vectors."""
     for n, vector in enumerate(cgutils.unpack_tuple(builder, sums)):
         _store(builder, target, builder.fadd(_load(builder, target, _VECTOR, n), vector), n)
 
 
 @_define_intrinsic(types.void)
-def store_sums(builder: ir.IRBuilder, sums: Sums, target: Line) -> None:
+def store_sums(builder: Builder, sums: Sums, target: Line) -> None:
     for n, pointer in enumerate(_list_target_pointers(builder, target, PANEL)):
         _store(builder, pointer, builder.extract_value(sums, n))
 
 
 @_define_intrinsic(_sums_type)
-def add_scaled(builder: ir.IRBuilder, sums: Sums, vector: Pointer, factors: Pointer, stride: Any) -> Sums:
+def add_scaled(
+    builder: Builder, sums: Sums, vector: Pointer, factors: Pointer, stride: Any
+) -> Sums:
     """sums[n] + vector * factors[n * stride], with scalar factors."""
     operand, results = _load(builder, vector), []
     for n, total in enumerate(cgutils.unpack_tuple(builder, sums)):
@@ -163,7 +167,7 @@ def add_scaled(builder: ir.IRBuilder, sums: Sums, vector: Pointer, factors: Poin
 
 
 @_define_intrinsic(_sums_type)
-def add_products(builder: ir.IRBuilder, sums: Sums, vector: Pointer, factors: Line, offset: Any) -> Sums:
+def add_products(builder: Builder, sums: Sums, vector: Pointer, factors: Line, offset: Any) -> Sums:
     """sums[n] + vector * (factors[n] at `offset`). A sum out of bounds is meaningless."""
     operand, results = _load(builder, vector), []
     for n, pointer in enumerate(_list_pointers(builder, factors, PANEL, factors.data)):
@@ -173,16 +177,21 @@ def add_products(builder: ir.IRBuilder, sums: Sums, vector: Pointer, factors: Li
 
 
 @_define_intrinsic(types.void)
-def accumulate_lanes(builder: ir.IRBuilder, sums: Sums, target: Pointer) -> None:
+def accumulate_lanes(builder: Builder, sums: Sums, target: Pointer) -> None:
     """Adds all lanes of sums[n] to target[n]."""
     name = f"vector.reduce.fadd.v{LANES}f32"
     for n, vector in enumerate(cgutils.unpack_tuple(builder, sums)):
         start = _load(builder, target, _FLOAT, n)
-        _store(builder, target, _call_llvm(builder, name, _FLOAT, start, vector, fastmath=["reassoc"]), n)
+        _store(
+            builder,
+            target,
+            _call_llvm(builder, name, _FLOAT, start, vector, fastmath=["reassoc"]),
+            n,
+        )
 
 
 @_define_intrinsic(types.void)
-def transpose_vectors(builder: ir.IRBuilder, source: Line, target: Line) -> None:
+def transpose_vectors(builder: Builder, source: Line, target: Line) -> None:
     """Lane j of source[i] becomes lane i of target[j], for LANES vectors."""
     sources = _list_pointers(builder, source, LANES)
     targets, size = _list_target_pointers(builder, target, LANES), _HALF.count
@@ -202,14 +211,14 @@ def transpose_vectors(builder: ir.IRBuilder, source: Line, target: Line) -> None
 def create_transform(matrix: np.ndarray) -> Callable[[Line, Line], None]:
     """An unrolled `target = matrix @ source`, without the matrix's zeros."""
 
-    def combine_vectors(builder: ir.IRBuilder, coefficients: np.ndarray, vectors: list) -> Any:
+    def combine_vectors(builder: Builder, coefficients: np.ndarray, vectors: list) -> Any:
         total = _HALF([-0.0] * _HALF.count)  # LLVM drops this term, and any factor of 1.
         for n in sorted(coefficients.nonzero()[0], key=lambda n: coefficients[n] != 1):
             factor = _HALF([float(coefficients[n])] * _HALF.count)
             total = _multiply_add(builder, vectors[n], factor, total)
         return total
 
-    def transform(builder: ir.IRBuilder, source: Line, target: Line) -> None:
+    def transform(builder: Builder, source: Line, target: Line) -> None:
         sources = _list_pointers(builder, source, matrix.shape[1])
         targets = _list_target_pointers(builder, target, len(matrix))
         for half in range(2):

@@ -8,12 +8,28 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tsr_jax.models.kernels import INPUT_TRANSFORM, KERNEL_TRANSFORM, LANES, OUTPUT_TRANSFORM, PANEL, POINTS, STRIDE, TILE, simd
+from tsr_jax.models.kernels import LANES, PANEL, POINTS, STRIDE, TILE, simd
 from tsr_jax.models.kernels.ffi import Buffer, fill_zeros, get_pointer
 from tsr_jax.models.kernels.simd import Line, Pointer, inline
 
 type Corner = tuple[int, int, int]  # A tile's first row, column and example.
 type TileFunction = Callable[[Buffer, Corner, Pointer, int], None]
+
+# The transforms evaluate and interpolate polynomials at these nodes and at infinity (Lavin and
+# Gray, 2016). The usual 1 and 2 give four times the rounding error.
+_NODES = np.array([0, 0.625, -0.625, 1.5, -1.5])
+_BASIS = [np.poly(np.delete(_NODES, n)) for n in range(len(_NODES))]  # Lagrange's, not normalized.
+_NORMS = [np.polyval(polynomial, _NODES[n]) for n, polynomial in enumerate(_BASIS)]
+
+
+def _create_evaluation_matrix(size: int) -> np.ndarray:
+    return np.vstack([np.vander(_NODES, size, increasing=True), np.eye(size)[-1]])
+
+
+# Along one axis, outputs = OUTPUT @ ((KERNEL @ kernel) * (INPUT @ inputs)).
+INPUT_TRANSFORM = np.array([*(np.append(p[::-1], 0) for p in _BASIS), np.poly(_NODES)[::-1]])
+KERNEL_TRANSFORM = _create_evaluation_matrix(3) / np.c_[[*_NORMS, 1]]
+OUTPUT_TRANSFORM = _create_evaluation_matrix(STRIDE).T
 
 _allocate_stage = simd.create_allocator(POINTS)  # For a tile between its two transformed axes.
 _allocate_tile = simd.create_allocator(LANES * STRIDE * STRIDE)
@@ -35,6 +51,7 @@ def _locate_tile(x: Buffer, y: Buffer, tile: int) -> tuple[Corner, Corner]:
 
 @inline
 def _get_line(data: Pointer, stride: int) -> Line:
+    """Without bounds: no operation takes more than LANES vectors."""
     return Line(data, stride, 0, LANES)
 
 
@@ -101,7 +118,7 @@ def _view_as_maps(kernel: Buffer) -> Buffer:
 
 @inline
 def convolve(x: Buffer, kernel: Buffer, y: Buffer, scratch: Buffer) -> None:
-    """`kernel` is (3, 3, outputs, inputs).
+    """`kernel` is (3, 3, outputs, inputs), padded to whole panels, and to whole vectors in a tap.
 
     For each point, `scratch` has a matrix of weights and then a vector for each channel. A point's
     outputs replace the inputs of the point before it.
@@ -114,12 +131,12 @@ def convolve(x: Buffer, kernel: Buffer, y: Buffer, scratch: Buffer) -> None:
         x_corner, y_corner = _locate_tile(x, y, tile)
         _read_input(x, x_corner, inputs, stride)
         for point in range(POINTS):
-            offset = point * stride
+            source, target = inputs + point * stride, outputs + point * stride
             for output in range(0, y.shape[0], PANEL):
-                sums, factors = simd.create_sums(), weights + (offset + output * row_length)
+                sums, factors = simd.create_sums(), weights + (point * stride + output * row_length)
                 for i in range(x.shape[0]):
-                    sums = simd.add_scaled(sums, inputs + (offset + i * LANES), factors + i, row_length)
-                simd.store_sums(sums, _get_line(outputs + (offset + output * LANES), LANES))
+                    sums = simd.add_scaled(sums, source + i * LANES, factors + i, row_length)
+                simd.store_sums(sums, _get_line(target + output * LANES, LANES))
         _write_output(y, y_corner, outputs, stride)
 
 
@@ -155,10 +172,11 @@ def correlate(x: Buffer, y: Buffer, kernel: Buffer, scratch: Buffer) -> None:
             _transpose_tile(y, y_corner, group * LANES, transposed)
             _read_output_gradient(transposed, (0, 0, 0), outputs, stride)
             for point in range(POINTS):
-                offset = point * stride
-                for i in range(offset, offset + kernel.shape[3], PANEL * LANES):
+                source, factors = outputs + point * stride, inputs + point * stride
+                target = weights + (point * stride + group * kernel.shape[3])
+                for i in range(0, kernel.shape[3], PANEL * LANES):
                     sums = simd.create_sums()
                     for n in range(LANES):
-                        sums = simd.add_scaled(sums, outputs + (offset + n * LANES), inputs + (i + n), LANES)
-                    simd.accumulate_sums(sums, weights + (group * kernel.shape[3] + i))
+                        sums = simd.add_scaled(sums, source + n * LANES, factors + (i + n), LANES)
+                    simd.accumulate_sums(sums, target + i)
     _write_kernel_gradient(_view_as_maps(kernel), (0, 0, 0), weights, stride)
