@@ -1,5 +1,7 @@
 """How the kernels are compiled, cached and loaded. test_layers.py checks their results."""
 
+import sys
+
 import numpy as np
 import pytest
 from helpers import draw_photo, run_command, write_file
@@ -47,6 +49,32 @@ for count in (1, 16):
     script, env = write_file(tmp_path / "script.py", code), {"TSR_JAX_CACHE": str(tmp_path)}
     assert run_command("python", script, env=env).stdout == "14 False\n14 True\n"
     assert run_command("python", script, env=env).stdout == "14 False\n14 False\n"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It relies on how Linux places mappings.")
+def test_a_kernel_links_in_a_fragmented_address_space(tmp_path):
+    code = """
+import ctypes, mmap
+from tsr_jax.models.kernels import loader
+
+def reserve_memory(size):
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+    return libc.mmap(None, ctypes.c_size_t(size), 0, flags, -1, ctypes.c_long(0))
+
+def load_and_fragment(name, load=loader._load_object_code):
+    code, start = load(name), reserve_memory(64 << 30)
+    while reserve_memory(mmap.PAGESIZE) > start:
+        pass
+    for index in range(1, 16):  # The only free pages nearby are 4 GB apart.
+        libc.munmap(ctypes.c_void_p(start + (index << 32)), ctypes.c_size_t(mmap.PAGESIZE))
+    return code
+
+libc = ctypes.CDLL(None)
+libc.mmap.restype, loader._load_object_code = ctypes.c_void_p, load_and_fragment
+print(loader.register_kernel("winograd.convolve"))
+"""
+    script = write_file(tmp_path / "script.py", code)
+    assert run_command("python", script).stdout == "tsr_jax.winograd.convolve\n"
 
 
 @pytest.mark.slow

@@ -49,7 +49,8 @@ def _create_target_machine() -> llvm.TargetMachine:
 
 @functools.cache
 def _create_linker() -> llvm.LLJIT:
-    return llvm.create_lljit_compiler(_create_target_machine())
+    # The default linker may put a kernel's constants out of its code's reach, and then aborts.
+    return llvm.create_lljit_compiler(_create_target_machine(), use_jit_link=True)
 
 
 def _get_cache_path(name: str) -> Path:
