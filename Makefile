@@ -27,7 +27,7 @@ test: lint
 test-all: test
 	$(BIN)/pytest -q -n 2 --dist worksteal -m slow
 
-bench: .venv/installed $(PEER_PYTHON)
+bench: .venv/installed $(if $(filter .venv-peers/%,$(PEER_PYTHON)),.venv-peers/installed)
 	@test -d "$(DATA)" || { echo "Name an unpacked GTSRB: make bench DATA=PATH" >&2; exit 1; }
 	PEER_PYTHON="$(PEER_PYTHON)" $(BIN)/python benchmarks/training.py "$(DATA)"
 	PEER_PYTHON="$(PEER_PYTHON)" $(BIN)/python benchmarks/prediction.py "$(DATA)"
@@ -46,6 +46,7 @@ requirements:
 	$(BIN)/python -m compileall -q tsr_jax
 	touch $@
 
-.venv-peers/bin/python: benchmarks/peers/requirements.txt
+.venv-peers/installed: benchmarks/peers/requirements.txt
 	$(PYTHON) -m venv --clear .venv-peers
-	.venv-peers/bin/pip install --quiet -r $< || { rm -r .venv-peers; exit 1; }
+	.venv-peers/bin/pip install --quiet -r $<
+	touch $@
