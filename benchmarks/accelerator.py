@@ -65,7 +65,7 @@ class ResidentRun:
             config,
             classification.create_task(config, signs.NAMES),
             self.plan.total_steps,
-            steps_per_call=self.plan.get_steps_per_call(runtime.get_max_steps_per_call()),
+            choose_steps_per_call=self.plan.get_steps_per_call,
             resident_examples=examples,
         )
         self.trainer.compile_validation()
@@ -109,9 +109,9 @@ def compute_first_losses(name):
     """Three float32 steps of SGD, which does not amplify rounding errors as Adam does."""
     config = configs.load(name)
     config.train.precision, config.optimizer.name = "float32", "sgd"
-    steps_per_call = min(3, runtime.get_max_steps_per_call())
+    steps_per_call = 3 if runtime.is_accelerator() else 1
     task = classification.create_task(config, signs.NAMES)
-    trainer = Trainer(config, task, 3, steps_per_call=steps_per_call)
+    trainer = Trainer(config, task, 3, choose_steps_per_call=lambda _: steps_per_call)
     batches = [create_noise(config.train.batch_size, config.input.stored)] * steps_per_call
     tables = [trainer.train_batches(batches) for _ in range(3 // steps_per_call)]
     return [float(row[table.names.index("loss")]) for table in tables for row in table.values]

@@ -19,7 +19,7 @@ from tsr_jax import files, run_directory, signs
 from tsr_jax.data import cache
 
 SEED_COUNT, TRAIN_IMAGE_COUNT = 5, 34_799
-STEP_COUNTS = {"lenet": 1088, "cnn": 150, "fast": 544, "best": 120}
+STEP_COUNTS = {"lenet": 1087, "cnn": 200, "fast": 543, "best": 160}
 PROBE_STEP_COUNTS = {"lenet": 200, "cnn": 12, "fast": 50, "best": 12, "resnet": 6}
 KERAS_MODES = (
     "tensorflow",
@@ -93,15 +93,14 @@ def time_evaluation(workdir):
 
 
 def measure_throughput(name, source):
-    """Images per second from the first log row on, with validation and saving."""
+    """Images per second over all steps, with validation and saving."""
     config, workdir = configs.load(name), WORK_DIRECTORY / name
     epochs = STEP_COUNTS[name] * config.train.batch_size / TRAIN_IMAGE_COUNT
-    phases = time_training(name, workdir, source, f"train.epochs={epochs}", "train.log_steps=10")
-    first, *_, last = run_directory.read_metrics(workdir)
-    seconds = float(last["seconds"]) - float(first["seconds"]) + phases["saving"]
+    phases = time_training(name, workdir, source, f"train.epochs={epochs}")
     # A fraction of an epoch is charged that fraction of a validation pass.
-    seconds -= phases["validation"] * max(0, 1 - epochs)
-    return (int(last["step"]) - int(first["step"])) * config.train.batch_size / seconds
+    seconds = phases["steps"] + phases["saving"] + phases["validation"] * min(1, epochs)
+    step_count = run_directory.read_record(workdir)["result"]["steps"]
+    return step_count * config.train.batch_size / seconds
 
 
 def measure_resnet(job):
@@ -138,7 +137,9 @@ def measure_all(source, round_count):
     modes, runs = find_peer_modes(jobs), collections.defaultdict(list)
     env = {"TSR_JAX_CACHE": str(create_cache_with_datasets())}
     runs["cold"].append(time_training("fast", WORK_DIRECTORY / "fast", source, env=env))
-    time_evaluation(WORK_DIRECTORY / "fast")  # Fills its caches.
+    time_evaluation(WORK_DIRECTORY / "fast")  # These fill the compile caches.
+    for name in STEP_COUNTS:
+        measure_throughput(name, source)
     for index in range(round_count):
         for seed in range(SEED_COUNT)[index::round_count]:
             workdir = WORK_DIRECTORY / f"fast-{seed}"

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 
 from tsr_jax import files, images
@@ -35,6 +36,7 @@ _GPU_COMPILE_OPTIONS = {
     "xla_gpu_enable_command_buffer": f"{_COMMAND_TYPES},CONVOLUTION",
     "xla_gpu_graph_min_graph_size": 1,
 }
+_MAX_CPU_MULTIPLICATIONS_PER_CALL = 2 * 10**11
 _PREALLOCATE_VARIABLE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 
 _stock_ops_enabled = contextvars.ContextVar("stock_ops_enabled", default=False)
@@ -93,14 +95,24 @@ def get_compute_dtype(precision: str) -> DTypeLike:
     return jnp.dtype("bfloat16" if is_native else "float32")
 
 
-def get_max_steps_per_call() -> int:
-    """On a CPU, a step inside `lax.scan` is up to 40 times slower than a step of its own."""
-    return 64 if is_accelerator() else 1
+def get_max_steps_per_call(max_multiplications: int) -> int:
+    """On a CPU, only short steps share a call, so that a signal is still answered in seconds."""
+    if is_accelerator():
+        return 64
+    return min(32, max(1, _MAX_CPU_MULTIPLICATIONS_PER_CALL // max(1, max_multiplications)))
 
 
-def get_max_resident_bytes() -> int:
-    """The size up to which a data set stays in device memory."""
-    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 0) // 3
+def is_slow_in_loop(program: jax.stages.Lowered) -> bool:
+    """On a CPU, XLA's own convolutions are up to 40 times slower inside `lax.scan`."""
+    return not is_accelerator() and "stablehlo.convolution" in program.as_text()
+
+
+def can_keep_resident(arrays: list[np.ndarray]) -> bool:
+    """Whether a data set of these arrays stays on the devices, so that steps take only indices."""
+    if not is_accelerator():
+        return len(arrays) == 1  # CPU devices share it with the host. Several would need a copy.
+    memory_bytes = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 0)
+    return sum(array.nbytes for array in arrays) <= memory_bytes // 3
 
 
 def require_unforked_process() -> None:

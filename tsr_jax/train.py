@@ -35,8 +35,6 @@ from tsr_jax.training.validation import BEST_PREFIX, Validator
 
 logger = logging.getLogger(__name__)
 
-_MAX_STREAMED_BYTES_PER_CALL = 64 << 20
-
 
 def train_and_evaluate(
     config: ConfigDict, workdir: str | Path, *, config_path: Path | None = None
@@ -202,20 +200,15 @@ def _qualify_validation(data: TrainingSet, caveat: str) -> None:
 
 def _create_trainer(config: ConfigDict, task: Task, data: TrainingSet, plan: StepPlan) -> Trainer:
     examples, resident_examples = data.train, None
-    max_steps_per_call = runtime.get_max_steps_per_call()
-    if (
-        isinstance(examples, StoredExamples)
-        and examples.images.nbytes <= runtime.get_max_resident_bytes()
-    ):
-        resident_examples = {"image": np.concatenate(examples.images.arrays)} | examples.targets
-    else:
-        batch_bytes = plan.batch_size * task.example["image"].nbytes
-        max_steps_per_call = min(max_steps_per_call, _MAX_STREAMED_BYTES_PER_CALL // batch_bytes)
+    if isinstance(examples, StoredExamples) and runtime.can_keep_resident(examples.images.arrays):
+        arrays = examples.images.arrays
+        images = arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+        resident_examples = {"image": images} | examples.targets
     trainer = Trainer(
         config,
         task,
         plan.total_steps,
-        steps_per_call=plan.get_steps_per_call(max_steps_per_call),
+        choose_steps_per_call=plan.get_steps_per_call,
         resident_examples=resident_examples,
     )
     if len(data.validation.indices):

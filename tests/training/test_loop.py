@@ -47,12 +47,14 @@ def test_all_options_together_resume_exactly(gtsrb, run, tmp_path):
     assert_resumes_exactly(config, tmp_path / "run")
 
 
-@pytest.mark.parametrize("max_resident_bytes", [0, 10**9])
-def test_many_steps_per_call_equal_single_steps(max_resident_bytes, gtsrb, tmp_path, monkeypatch):
+@pytest.mark.parametrize("is_resident", [False, True])
+def test_many_steps_per_call_equal_single_steps(is_resident, gtsrb, tmp_path, monkeypatch):
     config = load_small_config(gtsrb, **LINEAR, augment__light=1.0, train__checkpoint_steps=13)
+    monkeypatch.setattr(runtime, "get_max_steps_per_call", lambda _: 1)
+    monkeypatch.setattr(runtime, "can_keep_resident", lambda _: False)
     train_and_evaluate(config, tmp_path / "single")
-    monkeypatch.setattr(runtime, "get_max_steps_per_call", lambda: 7)
-    monkeypatch.setattr(runtime, "get_max_resident_bytes", lambda: max_resident_bytes)
+    monkeypatch.setattr(runtime, "get_max_steps_per_call", lambda _: 7)
+    monkeypatch.setattr(runtime, "can_keep_resident", lambda _: is_resident)
     train_and_evaluate(config, tmp_path / "run")
     for name, array in read_model(tmp_path / "single").weights.items():
         np.testing.assert_allclose(read_model(tmp_path / "run").weights[name], array, atol=1e-5)

@@ -135,3 +135,27 @@ def test_few_calls_are_in_flight_at_once():
     for _ in range(40):
         results.append(function(*arguments))
         assert all(result.is_ready() for result in results[:-8])
+
+
+@pytest.mark.parametrize(
+    ("name", "image_size", "expected"),
+    [("lenet.LeNet", 32, 32), ("user_code.StockNet", 32, 1), ("user_code.LinearNet", 128, 1)],
+)
+def test_on_a_cpu_only_short_steps_without_xlas_convolution_share_a_call(
+    name, image_size, expected, monkeypatch
+):
+    import user_code  # noqa: F401
+
+    monkeypatch.setattr(distributed.PmappedFunction, "start_compilation", lambda _: None)
+    sizes = {"input__size": image_size, "input__stored": image_size, "train__batch_size": 16}
+    config = load_config("lenet", model__name=name, **sizes)
+    task = classification.create_task(config, signs.NAMES)
+    assert Trainer(config, task, 64, choose_steps_per_call=int).steps_per_call == expected
+
+
+def test_cpu_devices_share_resident_images_with_the_host(tmp_path):
+    np.save(tmp_path / "images.npy", np.ones((50, 8, 8, 3), np.uint8))
+    array = np.asarray(np.load(tmp_path / "images.npy", mmap_mode="r"))
+    shards = distributed.replicate_arrays(array).addressable_shards
+    assert [shard.data.unsafe_buffer_pointer() for shard in shards] == [array.ctypes.data] * 2
+    assert runtime.can_keep_resident([array]) and not runtime.can_keep_resident([array] * 2)

@@ -8,7 +8,6 @@ import numpy as np
 class ImageArrays:
     def __init__(self, arrays: Sequence[np.ndarray]) -> None:
         self.arrays = [np.asarray(array) for array in arrays]  # np.memmap's indexing is slower.
-        self.nbytes = sum(array.nbytes for array in self.arrays)
 
     def __len__(self) -> int:
         return sum(map(len, self.arrays))

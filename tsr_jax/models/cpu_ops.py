@@ -2,7 +2,7 @@
 
 XLA's CPU convolution runs at a fraction of the core's speed, and the gradient of its pooling is
 slower still. With the batch as the last axis, a SIMD vector holds one pixel of several examples,
-so the kernels compute as if on scalars, and never shuffle.
+so the kernels compute as if on scalars.
 """
 
 import functools

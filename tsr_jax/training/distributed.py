@@ -120,10 +120,12 @@ class PmappedFunction:
             out_axes=None,
             donate_argnums=(0,) if donate_state else (),
         )
-        lowered = pmapped.lower(state, constants, self._split_batch(batch))
-        # XLA releases the GIL, so the caller can trace and import while this compiles.
+        self.lowered = pmapped.lower(state, constants, self._split_batch(batch))
+
+    def start_compilation(self) -> None:
+        """XLA releases the GIL, so the caller can trace and import while this compiles."""
         executor = ThreadPoolExecutor(1)
-        self._compilation = executor.submit(lowered.compile, runtime.get_compile_options())
+        self._compilation = executor.submit(self.lowered.compile, runtime.get_compile_options())
         executor.shutdown(wait=self._host_count > 1)  # Hosts must compile in the same order.
 
     def wait_for_compilation(self) -> jax.stages.Compiled:

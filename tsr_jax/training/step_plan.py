@@ -32,8 +32,11 @@ class StepPlan:
 
     def get_steps_per_call(self, max_count: int) -> int:
         """A call ends where the loop pauses, so divide that interval with the least padding."""
+        if max_count <= 1:
+            return 1
         interval = min(self.get_next_validation_step(0), self.get_next_checkpoint_step(0))
-        return math.ceil(interval / math.ceil(interval / max(1, max_count)))
+        # A single step compiles without a loop, and might round differently after resuming.
+        return max(2, math.ceil(interval / math.ceil(interval / max_count)))
 
 
 def create_step_plan(train: ConfigDict, epoch_size: int) -> StepPlan:

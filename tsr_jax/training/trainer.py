@@ -1,7 +1,7 @@
 """Compiles the steps for the devices, and holds the training state."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -12,13 +12,14 @@ from jaxtyping import Array
 from ml_collections import ConfigDict
 
 from tsr_jax import runtime
-from tsr_jax.models import network, registry
+from tsr_jax.models import layers, network, registry
 from tsr_jax.models.network import Weights
 from tsr_jax.training import distributed, optimizers
 from tsr_jax.training.state import PackedState, StatePacker, TrainState, create_train_state
 from tsr_jax.training.step import StepFunctions, configure_layers
 from tsr_jax.training.task import Batch, Task
 
+_MAX_BYTES_PER_CALL = 64 << 20
 _MIN_ACCELERATOR_VALIDATION_BATCH = 512  # For each device.
 
 
@@ -40,10 +41,10 @@ class Trainer:
         task: Task,
         total_steps: int,
         *,
-        steps_per_call: int = 1,
+        choose_steps_per_call: Callable[[int], int] = lambda max_count: 1,
         resident_examples: Batch | None = None,
     ) -> None:
-        self.task, self.steps_per_call = task, steps_per_call
+        self.task = task
         self.validation_batch_size = _get_validation_batch_size(config)
         self.has_resident_examples = resident_examples is not None
         self._example = {"index": np.int32(0)} if self.has_resident_examples else task.example
@@ -58,12 +59,23 @@ class Trainer:
         constants = {"task": task.constants, "examples": resident_examples}
         self._constants = distributed.replicate_arrays(constants)
 
-        batch = self._stack_batches([self._create_empty_batch(config.train.batch_size)])
-        self.train_function = self._compile(self._run_train_steps, batch, donate_state=True)
+        batch = self._create_empty_batch(config.train.batch_size)
+        # A forward pass uses each weight at most once for each pixel.
+        pixel_count = config.train.batch_size * config.input.size**2
+        max_count = runtime.get_max_steps_per_call(pixel_count * self.parameter_count)
+        max_count = min(max_count, _MAX_BYTES_PER_CALL // sum(a.nbytes for a in batch.values()))
+        for count in (choose_steps_per_call(max_count), 1):
+            self.steps_per_call = count
+            batches = self._stack_batches([batch])
+            self.train_function = self._lower(self._run_train_steps, batches, donate_state=True)
+            if count == 1 or not runtime.is_slow_in_loop(self.train_function.lowered):
+                break
+        self.train_function.start_compilation()
 
     def compile_validation(self) -> None:
         batch = self._create_empty_batch(self.validation_batch_size)
-        self._validation_function = self._compile(self._run_validation_step, batch)
+        self._validation_function = self._lower(self._run_validation_step, batch)
+        self._validation_function.start_compilation()
 
     def train_batches(self, batches: Sequence[Batch]) -> MetricTable:
         """Starts a step for each of up to `steps_per_call` batches, and does not wait."""
@@ -99,7 +111,7 @@ class Trainer:
         # A copy: on a CPU, a view would share memory that is donated to the next step.
         return self._packer.unpack_state(jax.tree.map(np.array, self._state))
 
-    def _compile(self, function: Any, batch: Batch, **options: bool) -> distributed.PmappedFunction:
+    def _lower(self, function: Any, batch: Batch, **options: bool) -> distributed.PmappedFunction:
         with jax.default_matmul_precision(self._matmul_precision):
             arguments = self._state, self._constants, batch
             return distributed.PmappedFunction(function, *arguments, **options)
@@ -167,7 +179,8 @@ def _initialize_state(
 def _gather_examples(batch: Batch, resident_examples: Batch | None) -> Batch:
     if resident_examples is None:
         return batch
-    return {key: array[batch["index"]] for key, array in resident_examples.items()}
+    examples = {key: array[batch["index"]] for key, array in resident_examples.items()}
+    return layers.apply_optimization_barrier(examples)
 
 
 def _get_validation_batch_size(config: ConfigDict) -> int:

@@ -54,8 +54,7 @@ def correlate(x: Buffer, y: Buffer, kernel: Buffer, _: Buffer) -> None:
                         for b in range(size):
                             sums, source = simd.create_sums(), get_pointer(x, i, top + a, 0)
                             shift = (b - padding) * batch
-                            for n in range(
-                                max(start, -shift), min(stop, width * batch - shift), LANES
-                            ):
+                            first, end = max(start, -shift), min(stop, width * batch - shift)
+                            for n in range(first, end, LANES):
                                 sums = simd.add_products(sums, source + (n + shift), factors, n)
                             simd.accumulate_lanes(sums, get_pointer(kernel, a, b, i) + output)

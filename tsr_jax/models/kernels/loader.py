@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import functools
 import importlib.metadata
+import os
 import pkgutil
 import threading
 from pathlib import Path
@@ -55,7 +56,8 @@ def _create_linker() -> llvm.LLJIT:
 
 def _get_cache_path(name: str) -> Path:
     sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
-    key = repr((sources, _describe_cpu(), importlib.metadata.version("numba")))
+    options = sorted(item for item in os.environ.items() if item[0].startswith("NUMBA_"))
+    key = repr((sources, options, _describe_cpu(), importlib.metadata.version("numba")))
     return files.get_cache_directory("compiled") / f"{name}-{files.compute_hex_hash(key.encode())}"
 
 
