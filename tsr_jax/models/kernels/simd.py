@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numba
 import numpy as np
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
@@ -27,8 +27,9 @@ inline = numba.njit(  # type: ignore[call-overload]
 
 _FLOAT, _INDEX, _LANE_INDEX = ir.FloatType(), ir.IntType(64), ir.IntType(32)
 _VECTOR = ir.VectorType(_FLOAT, LANES)
-# Operations on many vectors take half of each at a time, which fits into AVX2's registers.
-_HALF = ir.VectorType(_FLOAT, LANES // 2)
+# Operations on many vectors take a chunk of each at a time, so that they fit into the registers.
+_CHUNK_COUNT = 1 if binding.get_host_cpu_features().get("avx512f") else 2
+_CHUNK = ir.VectorType(_FLOAT, LANES // _CHUNK_COUNT)
 
 
 class Line(NamedTuple):
@@ -182,22 +183,19 @@ def accumulate_lanes(builder: Builder, sums: Sums, target: Pointer) -> None:
     name = f"vector.reduce.fadd.v{LANES}f32"
     for n, vector in enumerate(cgutils.unpack_tuple(builder, sums)):
         start = _load(builder, target, _FLOAT, n)
-        _store(
-            builder,
-            target,
-            _call_llvm(builder, name, _FLOAT, start, vector, fastmath=["reassoc"]),
-            n,
-        )
+        total = _call_llvm(builder, name, _FLOAT, start, vector, fastmath=["reassoc"])
+        _store(builder, target, total, n)
 
 
 @_define_intrinsic(types.void)
 def transpose_vectors(builder: Builder, source: Line, target: Line) -> None:
     """Lane j of source[i] becomes lane i of target[j], for LANES vectors."""
     sources = _list_pointers(builder, source, LANES)
-    targets, size = _list_target_pointers(builder, target, LANES), _HALF.count
-    for i, j in np.ndindex(2, 2):
-        rows = [_load(builder, pointer, _HALF, j) for pointer in sources[i * size :][:size]]
-        for bit in (4, 2, 1):  # Exchanges this bit of the row index with that of the lane index.
+    targets, size = _list_target_pointers(builder, target, LANES), _CHUNK.count
+    for i, j in np.ndindex(_CHUNK_COUNT, _CHUNK_COUNT):
+        rows = [_load(builder, pointer, _CHUNK, j) for pointer in sources[i * size :][:size]]
+        # Each round exchanges one bit of the row index with that of the lane index.
+        for bit in (8, 4, 2, 1)[_CHUNK_COUNT - 1 :]:
             low = [lane - bit + size if lane & bit else lane for lane in range(size)]
             high = [lane + bit for lane in low]
             rows = [
@@ -212,18 +210,18 @@ def create_transform(matrix: np.ndarray) -> Callable[[Line, Line], None]:
     """An unrolled `target = matrix @ source`, without the matrix's zeros."""
 
     def combine_vectors(builder: Builder, coefficients: np.ndarray, vectors: list) -> Any:
-        total = _HALF([-0.0] * _HALF.count)  # LLVM drops this term, and any factor of 1.
+        total = _CHUNK([-0.0] * _CHUNK.count)  # LLVM drops this term, and any factor of 1.
         for n in sorted(coefficients.nonzero()[0], key=lambda n: coefficients[n] != 1):
-            factor = _HALF([float(coefficients[n])] * _HALF.count)
+            factor = _CHUNK([float(coefficients[n])] * _CHUNK.count)
             total = _multiply_add(builder, vectors[n], factor, total)
         return total
 
     def transform(builder: Builder, source: Line, target: Line) -> None:
         sources = _list_pointers(builder, source, matrix.shape[1])
         targets = _list_target_pointers(builder, target, len(matrix))
-        for half in range(2):
-            vectors = [_load(builder, pointer, _HALF, half) for pointer in sources]
+        for chunk in range(_CHUNK_COUNT):
+            vectors = [_load(builder, pointer, _CHUNK, chunk) for pointer in sources]
             for coefficients, pointer in zip(matrix, targets, strict=True):
-                _store(builder, pointer, combine_vectors(builder, coefficients, vectors), half)
+                _store(builder, pointer, combine_vectors(builder, coefficients, vectors), chunk)
 
     return _define_intrinsic(types.void)(transform)
