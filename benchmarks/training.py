@@ -1,4 +1,4 @@
-"""Runs tsr_jax and its peers in turn on the CPU, and writes results/training.json.
+"""Runs tsr_jax and its peers in turn on the CPU, and writes results/training.json each round.
 
 python benchmarks/training.py GTSRB_DIRECTORY [--rounds=3]
 """
@@ -160,11 +160,8 @@ def measure_all(source, round_count):
         )
         runs["preparation"].append(measure_preparation(source))
         print(f"Round {index + 1}:", {key: values[-1] for key, values in runs.items()}, flush=True)
-    return runs | {
-        "modes": modes,
-        "device": common.describe_cpu(),
-        "versions": common.describe_versions(),
-    }
+        environment = {"device": common.describe_cpu(), "versions": common.describe_versions()}
+        common.write_results("training", runs | {"modes": modes} | environment)
 
 
 if __name__ == "__main__":
@@ -174,4 +171,4 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     WORK_DIRECTORY.mkdir(parents=True, exist_ok=True)
     source = str(Path(arguments.source).resolve())
-    common.write_results("training", measure_all(source, arguments.rounds))
+    measure_all(source, arguments.rounds)

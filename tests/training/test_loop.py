@@ -1,6 +1,7 @@
 """The training options and the accelerator path, through whole runs."""
 
 import dataclasses
+import itertools
 import shutil
 
 import numpy as np
@@ -73,7 +74,13 @@ def test_saving_by_the_clock_changes_no_log_row(gtsrb, tmp_path, monkeypatch):
     assert_resumes_exactly(config, tmp_path / "run")
 
 
-def test_keep_best_stores_the_weights_that_validated_best(gtsrb, tmp_path):
+def test_keep_best_stores_the_weights_that_validated_best(gtsrb, tmp_path, monkeypatch):
+    compute_metrics, pass_numbers = classification._compute_validation_metrics, itertools.count(1)
+
+    def fail_last_epoch(*arguments):
+        return compute_metrics(*arguments) | ({"accuracy": 0} if next(pass_numbers) == 8 else {})
+
+    monkeypatch.setattr(classification, "_compute_validation_metrics", fail_last_epoch)
     settings = LINEAR | {"optimizer__rate": 0.1, "train__epochs": 8, "train__keep_best": True}
     metrics = train_and_evaluate(load_small_config(gtsrb, **settings), tmp_path)
     rows = [row for row in read_log(tmp_path) if row["validation_accuracy"]]

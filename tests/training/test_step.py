@@ -132,6 +132,7 @@ def test_few_calls_are_in_flight_at_once():
 
     arguments = np.eye(300, dtype="f4"), None, {"x": np.zeros(2, "f4")}
     function, results = distributed.PmappedFunction(run_slowly, *arguments), []
+    function.start_compilation()
     for _ in range(40):
         results.append(function(*arguments))
         assert all(result.is_ready() for result in results[:-8])

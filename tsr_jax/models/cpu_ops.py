@@ -92,9 +92,13 @@ def _run_convolution(x: FeatureMaps, kernel: Kernel, *, padding: int) -> Feature
     batch_size, x = x.shape[3], _pad_axes(x, LANES)
     y_shape = _get_output_shape(x.shape, kernel.shape, padding)
     if _uses_winograd(kernel.shape, y_shape):
-        kernel = _pad_axes(kernel.swapaxes(2, 3), PANEL, LANES // 2)
-        vector_count = kernel.size // 9 // LANES + max(kernel.shape[2:])
-        y = _call_kernel("winograd.convolve", x, kernel, y_shape, vector_count)
+        kernel = _pad_axes(kernel, LANES // 2, PANEL)
+        inputs, outputs = kernel.shape[2:]
+        panels = (
+            kernel.reshape(9, inputs, -1, PANEL).swapaxes(1, 2).reshape(3, 3, -1, inputs * PANEL)
+        )
+        vector_count = inputs * outputs // LANES + max(inputs, outputs)
+        y = _call_kernel("winograd.convolve", x, panels, y_shape, vector_count)
     else:
         y = _call_kernel("direct.convolve", x, _pad_axes(kernel, PANEL), y_shape)
     return y[..., :batch_size]

@@ -118,12 +118,12 @@ def _view_as_maps(kernel: Buffer) -> Buffer:
 
 @inline
 def convolve(x: Buffer, kernel: Buffer, y: Buffer, scratch: Buffer) -> None:
-    """`kernel` is (3, 3, outputs, inputs), padded to whole panels, and to whole vectors in a tap.
+    """`kernel` is (3, 3, panels of outputs, inputs * PANEL), with whole vectors in a row.
 
     For each point, `scratch` has a matrix of weights and then a vector for each channel. A point's
     outputs replace the inputs of the point before it.
     """
-    stride, row_length = scratch.strides[0], kernel.shape[3]
+    stride = scratch.strides[0]
     weights, outputs = scratch.data, scratch.data + kernel.strides[1]
     inputs = outputs + stride
     _read_kernel(_view_as_maps(kernel), (0, 0, 0), weights, stride)
@@ -132,11 +132,12 @@ def convolve(x: Buffer, kernel: Buffer, y: Buffer, scratch: Buffer) -> None:
         _read_input(x, x_corner, inputs, stride)
         for point in range(POINTS):
             source, target = inputs + point * stride, outputs + point * stride
-            for output in range(0, y.shape[0], PANEL):
-                sums, factors = simd.create_sums(), weights + (point * stride + output * row_length)
+            for panel in range(kernel.shape[2]):
+                sums = simd.create_sums()
+                factors = weights + (point * stride + panel * kernel.shape[3])
                 for i in range(x.shape[0]):
-                    sums = simd.add_scaled(sums, source + i * LANES, factors + i, row_length)
-                simd.store_sums(sums, _get_line(target + output * LANES, LANES))
+                    sums = simd.add_scaled(sums, source + i * LANES, factors + i * PANEL, 1)
+                simd.store_sums(sums, _get_line(target + panel * PANEL * LANES, LANES))
         _write_output(y, y_corner, outputs, stride)
 
 
