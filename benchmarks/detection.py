@@ -11,8 +11,8 @@ import numpy as np
 from peers import timing
 
 import tsr_jax
-from tsr_jax import images, runtime
-from tsr_jax.inference import inputs, pipeline
+from tsr_jax import batching, images, runtime
+from tsr_jax.inference import pipeline
 
 ROUND_COUNT, SCENE_COUNT = 3, 120
 PEER_MODES = ("one session", "a frame per thread", "a frame per thread, half-size decoding")
@@ -34,7 +34,7 @@ def measure_decoded_rate(model, paths, frame_count=8192):
         return model.pipeline.run_batch(batch, pipeline.MIN_CONFIDENCE)
 
     def run_batches(batches):
-        return list(inputs.map_in_threads(run_batch, iter(batches)))
+        return list(batching.map_in_threads(run_batch, iter(batches)))
 
     run_batches(batches[: len(frames) // batch_size + 1])  # A crowded frame compiles the stages.
     return batch_size * timing.measure_rate(run_batches, batches)

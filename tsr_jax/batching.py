@@ -1,10 +1,15 @@
-"""Runs a compiled function over any number of examples, with one input shape."""
+"""Runs a compiled function over any number of examples, with one input shape, or in threads."""
 
-from collections.abc import Callable
+import itertools
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import numpy as np
+
+_MAX_THREAD_COUNT = 8
 
 
 def apply_in_batches(function: Callable[[Any], Any], inputs: Any, batch_size: int) -> Any:
@@ -23,3 +28,14 @@ def apply_in_batches(function: Callable[[Any], Any], inputs: Any, batch_size: in
     return jax.tree.map(
         lambda *batches: np.concatenate(batches)[:example_count], *jax.device_get(outputs)
     )
+
+
+def map_in_threads[T, R](function: Callable[[T], R], items: Iterator[T]) -> Iterator[R]:
+    """Like `map`, with a bounded read-ahead."""
+    head = list(itertools.islice(items, 2))
+    if len(head) < 2:  # Starting a thread would add much to the latency of a single image.
+        yield from map(function, head)
+        return
+    thread_count = min(os.process_cpu_count() or 1, _MAX_THREAD_COUNT)
+    with ThreadPoolExecutor(thread_count) as pool:
+        yield from pool.map(function, itertools.chain(head, items), buffersize=2 * thread_count)

@@ -1,5 +1,6 @@
 """Accuracy under FGSM (Goodfellow et al., 2015) and PGD (Madry et al., 2018), in L-infinity."""
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -84,13 +85,22 @@ def _compile_gradient_sign(
         # A NaN, as from the square root of a zero variance, must not reach the image.
         return is_correct, jnp.sign(jnp.nan_to_num(gradient)).astype(jnp.int8)
 
+    def classify_batches(examples: dict, batch_size: int) -> tuple[np.ndarray, np.ndarray]:
+        function = functools.partial(compute_gradient_sign, state)
+        return batching.apply_in_batches(function, examples, batch_size)
+
     def classify(images: np.ndarray, labels: Labels) -> tuple[np.ndarray, np.ndarray]:
         if not len(labels):
             return np.zeros(0, bool), np.zeros(images.shape, np.int8)
-        return batching.apply_in_batches(
-            lambda batch: compute_gradient_sign(state, batch),
-            {"image": images, "label": labels},
-            256 if runtime.is_accelerator() else 16,
+        if runtime.is_accelerator():
+            return classify_batches({"image": images, "label": labels}, 256)
+        # A CPU kernel uses one core, so each thread runs whole batches.
+        chunks = (
+            {"image": images[start : start + 16], "label": labels[start : start + 16]}
+            for start in range(0, len(labels), 16)
         )
+        results = batching.map_in_threads(lambda chunk: classify_batches(chunk, 16), chunks)
+        is_correct, signs = map(np.concatenate, zip(*results, strict=True))
+        return is_correct, signs
 
     return classify

@@ -13,7 +13,6 @@ from jaxtyping import UInt8
 from tsr_jax import batching, calibration, runtime
 from tsr_jax.calibration import Logits
 from tsr_jax.errors import UserError
-from tsr_jax.inference import inputs
 from tsr_jax.inference.compiled import compile_inference, load_module
 from tsr_jax.inference.results import ClassScore, Prediction
 from tsr_jax.model_file import ModelFile
@@ -70,7 +69,7 @@ class Classifier:
             predict_chunk = functools.partial(predict_chunk, batch_size=chunk_size)
         # XLA parallelizes little within a small batch, so each thread runs whole batches.
         chunks = (pixels[start : start + chunk_size] for start in range(0, len(pixels), chunk_size))
-        return np.concatenate(list(inputs.map_in_threads(predict_chunk, chunks)))
+        return np.concatenate(list(batching.map_in_threads(predict_chunk, chunks)))
 
     def create_predictions(self, logits: Logits, files: Iterable[str | None]) -> list[Prediction]:
         probabilities = self.model.calibration.compute_probabilities(logits)

@@ -1,10 +1,8 @@
 """Expands the inputs of `predict` and `detect`, and processes them in threads in bounded memory."""
 
-import itertools
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +17,6 @@ logger = logging.getLogger(__name__)
 
 Inputs = ImageInput | Iterable[ImageInput]
 
-_MAX_THREAD_COUNT = 8
 _LARGE_FILE_BYTES, _MAX_CHUNK_BYTES = 500_000, 8_000_000
 _LISTED_FILE_COUNT = 10
 
@@ -94,14 +91,3 @@ def collect_results[R](results: Iterable[R | Failure]) -> list[R]:
             raise UserError(f"Cannot read {name}: {result.error}.")
         collected.append(result)
     return collected
-
-
-def map_in_threads[T, R](function: Callable[[T], R], items: Iterator[T]) -> Iterator[R]:
-    """Like `map`, with a bounded read-ahead."""
-    head = list(itertools.islice(items, 2))
-    if len(head) < 2:  # Starting a thread would add much to the latency of a single image.
-        yield from map(function, head)
-        return
-    thread_count = min(os.process_cpu_count() or 1, _MAX_THREAD_COUNT)
-    with ThreadPoolExecutor(thread_count) as pool:
-        yield from pool.map(function, itertools.chain(head, items), buffersize=2 * thread_count)

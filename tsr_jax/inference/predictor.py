@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from tsr_jax import boxes, images, model_file, runtime
+from tsr_jax import batching, boxes, images, model_file, runtime
 from tsr_jax.errors import UserError
 from tsr_jax.images import Frame, ImageInput
 from tsr_jax.inference import frames, inputs, pipeline
@@ -101,7 +101,7 @@ class Predictor:
     def stream(self, sources: Inputs) -> Iterator[Prediction | Failure]:
         """Like `predict`, but yields the results one at a time, in bounded memory."""
         chunks = inputs.iter_chunks(inputs.iter_inputs(sources), self.classifier.batch_size)
-        return itertools.chain.from_iterable(inputs.map_in_threads(self._predict_chunk, chunks))
+        return itertools.chain.from_iterable(batching.map_in_threads(self._predict_chunk, chunks))
 
     def detect(self, sources: Inputs, min_confidence: float = MIN_CONFIDENCE) -> list[Scene]:
         """Returns the signs of each image and each video frame. Raises as `predict` does."""
@@ -122,10 +122,10 @@ class Predictor:
 
         items = frames.expand_sequences(inputs.iter_inputs(sources, frames.EXTENSIONS))
         if runtime.is_accelerator():
-            batches = _iter_equal_size_batches(inputs.map_in_threads(_decode_scene, items))
+            batches = _iter_equal_size_batches(batching.map_in_threads(_decode_scene, items))
             scan_batch = functools.partial(self._scan_batch, min_objectness=min_confidence)
-            return itertools.chain.from_iterable(inputs.map_in_threads(scan_batch, batches))
-        return inputs.map_in_threads(
+            return itertools.chain.from_iterable(batching.map_in_threads(scan_batch, batches))
+        return batching.map_in_threads(
             lambda item: self._scan_batch([_decode_scene(item)], min_confidence)[0], items
         )
 

@@ -14,8 +14,8 @@ from jaxtyping import Array, Float, UInt8
 from PIL import Image
 
 from tsr_jax import runtime
+from tsr_jax.batching import map_in_threads
 from tsr_jax.data.synthetic import textures
-from tsr_jax.inference.inputs import map_in_threads
 from tsr_jax.models.layers import apply_optimization_barrier
 
 Planes = Float[Array, "batch 3 size size"]  # RGB from 0 to 1.
