@@ -21,6 +21,7 @@ from tsr_jax.data import cache
 SEED_COUNT, TRAIN_IMAGE_COUNT = 5, 34_799
 STEP_COUNTS = {"lenet": 1087, "cnn": 200, "fast": 543, "best": 160}
 PROBE_STEP_COUNTS = {"lenet": 200, "cnn": 12, "fast": 50, "best": 12, "resnet": 6}
+PROBE_COUNT = 3  # Other load during a single probe could rule out a peer's best mode.
 KERAS_MODES = (
     "tensorflow",
     "tensorflow 16-steps",
@@ -53,16 +54,17 @@ def create_peer_job(name, source):
 
 
 def find_fastest_mode(script, modes, **job):
-    """Tries each mode briefly. The speeds are kept in the work directory."""
+    """Tries the modes briefly, in turn. The speeds are kept in the work directory."""
     path = WORK_DIRECTORY / f"modes-{script}-{job['name']}.json"
     speeds = json.loads(path.read_text()) if path.exists() else {}
     modes = [mode for mode in modes if "bf16" not in mode or common.has_bfloat16()]
-    for mode in modes:
-        if mode not in speeds:
-            speeds[mode] = common.run_peer(script, mode=mode, **job)["images_per_second"]
-            print(f"{script} {job['name']}, {mode}: {speeds[mode]:,.0f} images/s", flush=True)
+    for mode in modes * PROBE_COUNT:
+        if len(speeds.setdefault(mode, [])) < PROBE_COUNT:
+            speed = common.run_peer(script, mode=mode, **job)["images_per_second"]
+            speeds[mode].append(speed)
+            print(f"{script} {job['name']}, {mode}: {speed:,.0f} images/s", flush=True)
             path.write_text(json.dumps(speeds))
-    return max(modes, key=speeds.get)
+    return max(modes, key=lambda mode: max(speeds[mode]))
 
 
 def find_peer_modes(jobs):
